@@ -1,0 +1,95 @@
+// Which keys a query sees: one definition, and the tiles derived from it.
+#pragma once
+
+#include <algorithm>
+
+#include "core/portable.h"
+
+namespace latentia::core {
+
+// Bounds lengths, window sizes and sink counts, so that sums of three of them fit an int.
+inline constexpr int kMaxTokens = 1 << 29;
+
+// The leading sink tokens and the sliding window. The two may overlap; a key still counts once.
+struct KeySet {
+  Range sinks;
+  Range window;
+
+  LATENTIA_HD constexpr bool contains(int key) const { return sinks.contains(key) || window.contains(key); }
+  // True only if every key is in the set. A range that needs both parts to cover it reports false.
+  LATENTIA_HD constexpr bool covers(Range keys) const { return sinks.covers(keys) || window.covers(keys); }
+};
+
+// One request's extent: its keys, after any left padding, and its number of query tokens.
+struct Sequence {
+  Range keys;
+  int queries = 0;
+};
+
+struct Mask {
+  bool causal = true;
+  bool align_top_left = false;  // the first query sits on the first key, instead of the last on the last
+  int left = kMaxTokens;        // keys before the query's own that the window holds
+  int right = kMaxTokens;       // keys after it
+  int sink_tokens = 0;
+
+  LATENTIA_HD constexpr KeySet visible(Sequence sequence, int query) const {
+    const Range keys = sequence.keys;
+    const int own = query + (align_top_left ? keys.begin : keys.end - sequence.queries);
+    const int limit = causal ? std::min(keys.end, own + 1) : keys.end;
+    return {.sinks = {keys.begin, std::min(limit, keys.begin + sink_tokens)},
+            .window = {std::max(keys.begin, own - left), std::min(limit, own + right + 1)}};
+  }
+
+  // Every edge moves forward with the query, so a run of queries is described by its first and its last.
+  LATENTIA_HD constexpr KeySet visible_to_any(Sequence sequence, Range queries) const {
+    const KeySet first = visible(sequence, queries.begin);
+    const KeySet last = visible(sequence, queries.end - 1);
+    return {.sinks = last.sinks, .window = {first.window.begin, last.window.end}};
+  }
+
+  LATENTIA_HD constexpr KeySet visible_to_all(Sequence sequence, Range queries) const {
+    const KeySet first = visible(sequence, queries.begin);
+    const KeySet last = visible(sequence, queries.end - 1);
+    return {.sinks = first.sinks, .window = {last.window.begin, first.window.end}};
+  }
+};
+
+// The tiles of kKeys positions that hold a key of a set, numbered from 0 in order and without the gap between its
+// parts.
+template <int kKeys>
+class KeyTiles {
+ public:
+  constexpr KeyTiles() = default;
+
+  LATENTIA_HD constexpr explicit KeyTiles(const KeySet& keys) {
+    const Range sinks = tiles_of(keys.sinks);
+    const Range window = tiles_of(keys.window);
+    const int window_begin = std::max(window.begin, sinks.end);
+    first_sink_tile_ = sinks.begin;
+    sink_tiles_ = sinks.size();
+    window_shift_ = window_begin - sink_tiles_;
+    count_ = sink_tiles_ + std::max(window.end - window_begin, 0);
+  }
+
+  LATENTIA_HD constexpr int count() const { return count_; }
+
+  LATENTIA_HD constexpr Range keys(int tile) const {
+    const int first = (tile + (tile < sink_tiles_ ? first_sink_tile_ : window_shift_)) * kKeys;
+    return {first, first + kKeys};
+  }
+
+ private:
+  LATENTIA_HD static constexpr Range tiles_of(Range keys) {
+    if (keys.empty()) return {};
+    return {static_cast<int>(static_cast<unsigned>(keys.begin) / kKeys),
+            static_cast<int>(ceil_div<unsigned>(keys.end, kKeys))};
+  }
+
+  int first_sink_tile_ = 0;
+  int sink_tiles_ = 0;
+  int window_shift_ = 0;
+  int count_ = 0;
+};
+
+}  // namespace latentia::core

@@ -1,0 +1,87 @@
+// Checked descriptions of each operation: what the runtime hands to a back end.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <span>
+
+#include "core/arrays.h"
+#include "core/mask.h"
+#include "core/paging.h"
+#include "core/portable.h"
+
+namespace latentia::core {
+
+// One request of a batch, read from the index tensors. It is safe to use whatever they hold.
+struct Request {
+  Sequence sequence;
+  int first_token = 0;  // of its queries in the query tensors
+  bool valid = true;    // false when a length or offset is out of range; it then has no keys
+};
+
+// Dense attention in latent form. A request's rows are numbered token * heads + head.
+// batch * max_q_len * heads fits an int.
+struct MlaProblem {
+  Rows q_latent;  // the queries have the cache's dtype on a GPU
+  Rows q_rope;
+  Dtype q_dtype = Dtype::kBfloat16;
+  PagedCache cache;
+  PageTable page_table;
+  Indices kv_lengths;
+  Indices kv_starts;  // optional
+  Indices q_offsets;  // optional; without it every request has max_q_len tokens
+  Results results;    // of the queries' dtype, or fp32
+  Mask mask;
+  float scale = 1;  // finite and positive
+  int batch = 0;
+  int heads = 0;
+  int max_q_len = 0;
+  int tokens = 0;  // query tokens in the whole batch
+  bool batch_invariant = false;
+
+  LATENTIA_HD Request request(int index) const {
+    const Range keys{kv_starts ? kv_starts.saturated(index) : 0, kv_lengths.saturated(index)};
+    Request request{.sequence = {.keys = keys, .queries = max_q_len},
+                    .valid = keys.begin >= 0 && keys.end >= 0 && keys.end <= page_table.capacity};
+    if (q_offsets) {
+      const Range given{q_offsets.saturated(index), q_offsets.saturated(index + 1)};
+      request.first_token = std::clamp(given.begin, 0, tokens);
+      request.sequence.queries =
+          std::min(std::clamp(given.end, request.first_token, tokens) - request.first_token, max_q_len);
+      request.valid &= given.begin == request.first_token && given.end == given.begin + request.sequence.queries;
+    }
+    if (!request.valid || keys.empty()) request.sequence.keys = {};
+    return request;
+  }
+};
+
+// Attention over one set of keys, already normalised.
+struct MergePart {
+  Rows out;
+  Rows lse;
+};
+
+// The parts' rows have the shape [batch, tokens, heads] and `width` values each. The results may alias a part.
+struct MergeProblem {
+  static constexpr int kMaxParts = 32;
+
+  std::span<const MergePart> parts;
+  Dtype part_dtype = Dtype::kBfloat16;
+  Results results;
+  int batch = 0;
+  int tokens = 0;
+  int heads = 0;
+  int width = 0;
+};
+
+// Moves `tokens` rows between linear tensors of the cache's dtype and the cache. A negative slot is padding: append
+// skips it and gather gives zeros. On a GPU a slot past the cache is skipped by append and gathers as NaN.
+struct SlotCopy {
+  PagedCache cache;
+  Rows latent;  // indexed by token alone
+  Rows rope;
+  Indices slots;
+  std::int64_t tokens = 0;
+};
+
+}  // namespace latentia::core

@@ -1,0 +1,19 @@
+// The CPU back end. The runtime has checked every argument, and every value of the index tensors.
+#pragma once
+
+#include <span>
+
+#include "core/kernel.h"
+#include "core/problems.h"
+
+namespace latentia::cpu {
+
+core::Device device();
+
+std::span<const core::MlaKernel> mla_kernels();
+
+void merge(const core::MergeProblem& problem);
+void append(const core::SlotCopy& copy);
+void gather(const core::SlotCopy& copy);
+
+}  // namespace latentia::cpu

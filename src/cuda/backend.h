@@ -1,0 +1,19 @@
+// The CUDA back end, in plain C++ so that its callers never need nvcc.
+// Launches expect their device to be current, and throw latentia::Error when CUDA reports a failure.
+#pragma once
+
+#include <span>
+
+#include "core/kernel.h"
+#include "core/problems.h"
+
+namespace latentia::gpu {
+
+std::span<const core::MlaKernel> mla_kernels();
+
+// These take any alignment that the element type allows.
+void merge(const core::MergeProblem& problem, void* stream);
+void append(const core::SlotCopy& copy, void* stream);
+void gather(const core::SlotCopy& copy, void* stream);
+
+}  // namespace latentia::gpu
