@@ -1,0 +1,16 @@
+find_package(OpenMP REQUIRED COMPONENTS CXX)
+
+# No file gets -m flags: see isa/target.h. The x86 files are empty on other processors.
+add_library(latentia_cpu OBJECT
+  attend.cpp
+  backend.cpp
+  merge.cpp
+  mla.cpp
+  rows.cpp
+  schedule.cpp
+  slots.cpp
+  isa/avx2.cpp
+  isa/avx512.cpp
+  isa/avx512_bf16.cpp
+  isa/portable.cpp)
+target_link_libraries(latentia_cpu PUBLIC latentia_internal OpenMP::OpenMP_CXX)

@@ -1,0 +1,106 @@
+// The instruction sets, and the kernel that each of them gives.
+#include "cpu/backend.h"
+
+#include <omp.h>
+
+#include <array>
+#include <string>
+#include <string_view>
+
+#include "cpu/mla.h"
+#include "cpu/routines.h"
+
+namespace latentia::cpu {
+namespace {
+
+struct InstructionSet {
+  std::string_view kernel;
+  std::string_view summary;
+  std::string_view features;
+  bool (*present)();
+  float (*multiply_adds_per_cycle)();
+  const Routines& (*routines)();
+};
+
+constexpr InstructionSet kPortable{.kernel = "cpu_portable",
+                                   .summary = "128-bit vectors, for any processor",
+                                   .features = "",
+                                   .present = [] { return true; },
+                                   .multiply_adds_per_cycle = [] { return 4.0F; },
+                                   .routines = portable_routines};
+
+#ifdef __x86_64__
+// Every processor with AVX2 and FMA has F16C, which older compilers cannot ask about.
+constexpr InstructionSet kAvx2{
+    .kernel = "cpu_avx2",
+    .summary = "256-bit fp32 multiply-adds",
+    .features = "AVX2 and FMA",
+    .present = [] { return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"); },
+    .multiply_adds_per_cycle = [] { return 16.0F; },
+    .routines = avx2_routines};
+
+constexpr InstructionSet kAvx512{.kernel = "cpu_avx512",
+                                 .summary = "512-bit fp32 multiply-adds",
+                                 .features = "AVX-512",
+                                 .present = [] { return kAvx2.present() && __builtin_cpu_supports("avx512f"); },
+                                 .multiply_adds_per_cycle = [] { return 32.0F; },
+                                 .routines = avx512_routines};
+
+// The bf16 dot product does twice the work of a multiply-add on AMD's cores, and no more than one on Intel's.
+constexpr InstructionSet kAvx512Bf16{
+    .kernel = "cpu_avx512_bf16",
+    .summary = "512-bit bf16 dot products for scores, fp32 multiply-adds for values",
+    .features = "AVX-512 BF16",
+    .present = [] { return kAvx512.present() && __builtin_cpu_supports("avx512bf16"); },
+    .multiply_adds_per_cycle = [] { return __builtin_cpu_is("amd") ? 43.0F : 30.0F; },
+    .routines = avx512_bf16_routines};
+#endif
+
+template <const InstructionSet& kSet>
+std::string refusal(const core::MlaProblem& /*problem*/, const core::Device& /*device*/) {
+  if (kSet.present()) return {};
+  return "it needs " + std::string(kSet.features) + ", which this processor lacks";
+}
+
+template <const InstructionSet& kSet>
+float estimated_us(const core::MlaProblem& problem, const core::Device& device) {
+  constexpr float kCyclesPerUs = 3000;
+  const float pairs =
+      static_cast<float>(problem.tokens * problem.heads) * static_cast<float>(problem.page_table.capacity);
+  const auto per_pair = static_cast<float>(2 * problem.cache.latent.width + problem.cache.rope.width);
+  const float per_us = kSet.multiply_adds_per_cycle() * kCyclesPerUs * static_cast<float>(device.processors);
+  return (pairs + 1) * per_pair / per_us;  // never 0, which would be a tie
+}
+
+template <const InstructionSet& kSet>
+constexpr core::MlaKernel kernel_for() {
+  return {.name = kSet.kernel,
+          .summary = kSet.summary,
+          .refusal = refusal<kSet>,
+          .estimated_us = estimated_us<kSet>,
+          .workspace_bytes = [](const core::MlaProblem&, const core::Device&) { return std::size_t{0}; },
+          .run = [](const core::MlaProblem& problem,
+                    const core::Launch& launch) { run_mla(problem, launch, kSet.routines()); }};
+}
+
+constexpr std::array kKernels{
+#ifdef __x86_64__
+    kernel_for<kAvx512Bf16>(), kernel_for<kAvx512>(), kernel_for<kAvx2>(),
+#endif
+    kernel_for<kPortable>()};
+
+}  // namespace
+
+core::Device device() { return {.processors = omp_get_max_threads()}; }
+
+std::span<const core::MlaKernel> mla_kernels() { return kKernels; }
+
+const Routines& widest_routines() {
+#ifdef __x86_64__
+  if (kAvx512.present()) return kAvx512.routines();
+  if (kAvx2.present()) return kAvx2.routines();
+#endif
+  return kPortable.routines();
+}
+
+}  // namespace latentia::cpu

@@ -1,0 +1,40 @@
+// Vectors of LATENTIA_LANES values, and what the compiler does well with them on every processor.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+
+#include "cpu/isa/target.h"
+
+LATENTIA_BEGIN_TARGET
+namespace latentia::cpu::LATENTIA_ISA {
+
+inline constexpr int kLanes = LATENTIA_LANES;
+
+using Floats = float __attribute__((vector_size(4 * kLanes)));
+using Words = std::uint32_t __attribute__((vector_size(4 * kLanes)));
+using Halves = std::uint16_t __attribute__((vector_size(2 * kLanes)));
+using FourFloats = float __attribute__((vector_size(16)));
+
+template <class Vector = Floats>
+inline Vector load(const void* source) {
+  Vector vector;
+  std::memcpy(&vector, source, sizeof vector);
+  return vector;
+}
+
+template <class Vector>
+inline void store(void* target, Vector vector) {
+  std::memcpy(target, &vector, sizeof vector);
+}
+
+// std::bit_cast is not compiled for this instruction set, so it could not take these vectors in registers.
+template <class To, class From>
+inline To bits_as(From vector) {
+  return __builtin_bit_cast(To, vector);
+}
+
+inline Floats splat(float value) { return value - Floats{}; }
+
+}  // namespace latentia::cpu::LATENTIA_ISA
+LATENTIA_END_TARGET

@@ -1,0 +1,121 @@
+// Threads take splits from a queue. A block with one split is finished at once; the others leave partial rows, which
+// are then merged in key order, so no result depends on which thread ran what. When the partial rows would pass a fixed
+// budget, the batch runs in several waves.
+#include "cpu/mla.h"
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "cpu/attend.h"
+#include "cpu/rows.h"
+#include "cpu/schedule.h"
+#include "cpu/threads.h"
+
+namespace latentia::cpu {
+namespace {
+
+constexpr int kMaxPartialRows = kMaxSplits * kMaxBlockRows;  // 16 MB at a width of 512
+constexpr int kRowsPerMerge = 8;
+
+// Memory that is kept between calls, since touching fresh pages would cost as much as a short decode.
+template <class T>
+class Reusable {
+ public:
+  T* at_least(std::size_t count) {
+    std::size_t bytes = count * sizeof(T) + kCacheLine;
+    if (storage_.size() < bytes) storage_ = std::vector<std::byte>(bytes);
+    void* start = storage_.data();
+    return static_cast<T*>(std::align(kCacheLine, count * sizeof(T), start, bytes));
+  }
+
+ private:
+  std::vector<std::byte> storage_;
+};
+
+// One split of a block, or one run of its rows to merge.
+struct Task {
+  const Block* block;
+  int part;
+  int first_partial;  // the block's partial rows are [splits, rows] from here
+};
+
+struct Wave {
+  std::vector<Task> splits;
+  std::vector<Task> merges;
+  int partial_rows = 0;
+  int block_rows = 0;  // of the largest block
+};
+
+// Takes as many blocks from the front as the budget allows.
+Wave take_wave(std::span<const Block>& blocks) {
+  Wave wave;
+  for (; !blocks.empty(); blocks = blocks.subspan(1)) {
+    const Block& block = blocks.front();
+    const int rows = block.rows.size();
+    const int partial_rows = block.splits > 1 ? block.splits * rows : 0;
+    if (wave.partial_rows + partial_rows > kMaxPartialRows) break;
+    for (int split = 0; split < block.splits; ++split) wave.splits.push_back({&block, split, wave.partial_rows});
+    if (block.splits > 1) {
+      for (int row = 0; row < rows; row += kRowsPerMerge) wave.merges.push_back({&block, row, wave.partial_rows});
+    }
+    wave.partial_rows += partial_rows;
+    wave.block_rows = std::max(wave.block_rows, rows);
+  }
+  return wave;
+}
+
+void finish_rows(const core::MlaProblem& problem, const Routines& routines, const Block& block, core::Range rows,
+                 Partials partials) {
+  for (int row = rows.begin; row < rows.end; ++row) {
+    const Partials first = partials.from(row);
+    PartialRow whole{.state = *first.states, .sums = first.sums, .width = problem.cache.latent.width};
+    for (std::ptrdiff_t split = 1; split < block.splits; ++split) {
+      const Partials other = first.from(split * block.rows.size());
+      whole.absorb(routines, *other.states, other.sums);
+    }
+    whole.write(routines, problem.results, block.index_of(row, problem.heads));
+  }
+}
+
+void run_wave(const core::MlaProblem& problem, const Routines& routines, const Wave& wave, int threads) {
+  thread_local Reusable<core::Softmax> states;
+  thread_local Reusable<float> sums;
+  thread_local Reusable<float> scratches;
+
+  // After the wave's partial rows, each thread has its own for blocks that are not split.
+  const Mainloop mainloop(problem, routines);
+  const std::size_t rows = wave.partial_rows + threads * wave.block_rows;
+  const Partials partials{states.at_least(rows), sums.at_least(rows * mainloop.latent_width()),
+                          mainloop.latent_width()};
+  const std::size_t scratch_floats = mainloop.scratch_floats(wave.block_rows);
+  float* scratch = scratches.at_least(threads * scratch_floats);
+
+  parallel_for(std::ssize(wave.splits), threads, [&](std::int64_t index, int thread) {
+    const auto [block, split, first_partial] = wave.splits[index];
+    const bool is_whole = block->splits == 1;
+    const Partials results = partials.from(is_whole ? wave.partial_rows + thread * wave.block_rows
+                                                    : first_partial + split * block->rows.size());
+    mainloop.attend(*block, block->tiles_of_split(split), scratch + thread * scratch_floats, results);
+    if (is_whole) finish_rows(problem, routines, *block, {0, block->rows.size()}, results);
+  });
+  parallel_for(std::ssize(wave.merges), threads, [&](std::int64_t index, int /*thread*/) {
+    const auto [block, row, first_partial] = wave.merges[index];
+    finish_rows(problem, routines, *block, {row, std::min(row + kRowsPerMerge, block->rows.size())},
+                partials.from(first_partial));
+  });
+}
+
+}  // namespace
+
+void run_mla(const core::MlaProblem& problem, const core::Launch& launch, const Routines& routines) {
+  const Schedule schedule = make_schedule(problem, launch);
+  for (std::span<const Block> blocks = schedule.blocks; !blocks.empty();) {
+    run_wave(problem, routines, take_wave(blocks), schedule.threads);
+  }
+}
+
+}  // namespace latentia::cpu

@@ -1,0 +1,156 @@
+// The two matrix products of a tile. Both read keys where they lie and widen them in registers.
+//
+// Vectors run along a key's values in both, so no row is ever padding and nothing is transposed. Rows are taken in
+// groups of up to kGroupRows, each with a few columns of sums in registers.
+#pragma once
+
+#include <cstddef>
+#include <type_traits>
+
+#include "core/portable.h"
+#include "cpu/isa/vector.h"
+#include "cpu/routines.h"
+#include "cpu/simd/formats.h"
+
+LATENTIA_BEGIN_TARGET
+namespace latentia::cpu::LATENTIA_ISA {
+
+// NOLINTBEGIN(modernize-avoid-c-arrays): as a template argument a vector type may lose its attributes.
+
+inline constexpr int kGroupRows = 6;
+
+// As many columns as leave registers for the operands.
+template <int kRows>
+inline constexpr int kColumns = 4 * (kRows + 1) + 2 <= kRegisters ? 4 : 2;
+
+template <int kRows = kGroupRows, class Visitor>
+inline void with_row_count(int rows, Visitor visit) {
+  if (rows == kRows) return visit(std::integral_constant<int, kRows>{});
+  if constexpr (kRows > 1) with_row_count<kRows - 1>(rows, visit);
+}
+
+// Groups are as even as can be, because a small one has too few sums to hide the latency of a multiply-add.
+template <class Visitor>
+inline void for_each_group(int rows, Visitor visit) {
+  const int groups = core::ceil_div(rows, kGroupRows);
+  for (int first = 0, left = groups; left > 0; --left) {
+    const int size = (rows - first) / left;
+    with_row_count(size, [&](auto count) { visit(count, first, groups); });
+    first += size;
+  }
+}
+
+// fp32 queries against keys of any format.
+template <class Format>
+struct WidenedOperands {
+  static constexpr int kStep = kLanes;
+  static constexpr int kQueryBytes = 4;
+  static constexpr int kKeyBytes = Format::kBytes;
+
+  static Floats load_key(const std::byte* source) { return Format::read(source); }
+  static Floats add_product(Floats query, Floats key, Floats sum) { return multiply_add(query, key, sum); }
+};
+
+template <class Operands, int kRows, int kKeys>
+[[gnu::always_inline]] inline void add_dot_products(const std::byte* queries, std::ptrdiff_t query_stride,
+                                                    const std::byte* const* keys, int width,
+                                                    Floats (&dots)[kRows * kKeys + 2]) {
+  for (std::ptrdiff_t index = 0; index < width; index += Operands::kStep) {
+    Floats columns[kKeys];
+    LATENTIA_UNROLL
+    for (int key = 0; key < kKeys; ++key) columns[key] = Operands::load_key(keys[key] + index * Operands::kKeyBytes);
+    LATENTIA_UNROLL
+    for (int row = 0; row < kRows; ++row) {
+      const Floats query = load(queries + row * query_stride + index * Operands::kQueryBytes);
+      LATENTIA_UNROLL
+      for (int key = 0; key < kKeys; ++key) {
+        dots[row * kKeys + key] = Operands::add_product(query, columns[key], dots[row * kKeys + key]);
+      }
+    }
+  }
+}
+
+template <class Operands, int kRows>
+[[gnu::noinline]] void score_group(const RowBlock block, std::ptrdiff_t first_row, int groups, const KeyTile& tile,
+                                   Prefetcher& next) {
+  constexpr int kKeys = kColumns<kRows>;
+  const std::ptrdiff_t stride = std::ptrdiff_t{block.latent_width + block.rope_width} * Operands::kQueryBytes;
+  const std::byte* latent = block.queries + first_row * stride;
+  const std::byte* rope = latent + std::ptrdiff_t{block.latent_width} * Operands::kQueryBytes;
+  float* scores = block.scores + first_row * kTileKeys;
+  for (int key = 0; key < tile.count; key += kKeys) {
+    next.advance(groups * kTileKeys / kKeys);
+    Floats dots[kRows * kKeys + 2] = {};  // two spare, since they are summed in fours
+    add_dot_products<Operands, kRows, kKeys>(latent, stride, &tile.latent[key], block.latent_width, dots);
+    add_dot_products<Operands, kRows, kKeys>(rope, stride, &tile.rope[key], block.rope_width, dots);
+    LATENTIA_UNROLL
+    for (int first = 0; first < kRows * kKeys; first += 4) {
+      const FourFloats logits = sum_each(dots[first], dots[first + 1], dots[first + 2], dots[first + 3]) * block.scale;
+      LATENTIA_UNROLL
+      for (int dot = first; dot < first + 4; ++dot) {
+        if (dot < kRows * kKeys) scores[dot / kKeys * kTileKeys + key + dot % kKeys] = logits[dot - first];
+      }
+    }
+  }
+}
+
+template <class Operands>
+inline void score_with(const RowBlock& block, const KeyTile& tile, Prefetcher& next) {
+  for_each_group(block.rows, [&](auto rows, int first_row, int groups) {
+    score_group<Operands, rows>(block, first_row, groups, tile, next);
+  });
+}
+
+inline void score(const RowBlock& block, const KeyTile& tile, core::Dtype keys, Prefetcher& next) {
+  with_format(keys, [&]<class Format>(Format) { score_with<WidenedOperands<Format>>(block, tile, next); });
+}
+
+template <class Format, int kRows>
+[[gnu::noinline]] void accumulate_group(const RowBlock block, std::ptrdiff_t first_row, int groups, const KeyTile& tile,
+                                        Prefetcher& next) {
+  constexpr int kVectors = kColumns<kRows>;
+  constexpr int kStep = kVectors * kLanes;
+  const float* weights = block.scores + first_row * kTileKeys;
+  for (std::ptrdiff_t index = 0; index < block.latent_width; index += kStep) {
+    next.advance(groups * block.latent_width / kStep);
+    // The tile is summed on its own, so that rounding errors grow with the number of tiles and not of keys.
+    Floats sums[kRows][kVectors] = {};
+    for (std::ptrdiff_t key = 0; key < tile.count; ++key) {
+      Floats values[kVectors];
+      LATENTIA_UNROLL
+      for (std::ptrdiff_t column = 0; column < kVectors; ++column) {
+        values[column] = Format::read(tile.latent[key] + (index + column * kLanes) * Format::kBytes);
+      }
+      LATENTIA_UNROLL
+      for (std::ptrdiff_t row = 0; row < kRows; ++row) {
+        const Floats weight = splat(weights[row * kTileKeys + key]);
+        LATENTIA_UNROLL
+        for (int column = 0; column < kVectors; ++column) {
+          sums[row][column] = multiply_add(weight, values[column], sums[row][column]);
+        }
+      }
+    }
+    LATENTIA_UNROLL
+    for (int row = 0; row < kRows; ++row) {
+      const Floats decay = splat(block.decays[first_row + row]);
+      LATENTIA_UNROLL
+      for (std::ptrdiff_t column = 0; column < kVectors; ++column) {
+        float* total = block.sums + (first_row + row) * block.latent_width + index + column * kLanes;
+        store(total, multiply_add(load(total), decay, sums[row][column]));
+      }
+    }
+  }
+}
+
+inline void accumulate(const RowBlock& block, const KeyTile& tile, core::Dtype keys, Prefetcher& next) {
+  with_format(keys, [&]<class Format>(Format) {
+    for_each_group(block.rows, [&](auto rows, int first_row, int groups) {
+      accumulate_group<Format, rows>(block, first_row, groups, tile, next);
+    });
+  });
+}
+
+// NOLINTEND(modernize-avoid-c-arrays)
+
+}  // namespace latentia::cpu::LATENTIA_ISA
+LATENTIA_END_TARGET

@@ -1,0 +1,66 @@
+// The softmax step of one tile, and the blend of two rows.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <cstddef>
+
+#include "core/softmax.h"
+#include "cpu/isa/vector.h"
+#include "cpu/routines.h"
+
+LATENTIA_BEGIN_TARGET
+namespace latentia::cpu::LATENTIA_ISA {
+
+// 2^x for x <= 0: exact at 0, 0 below the normal range, and NaN for NaN.
+inline Floats powers_of_two(Floats exponents) {
+  // Adding this rounds to an integer, and leaves it in the low bits with the bias of an fp32 exponent.
+  constexpr float kRounder = 0x1.8p23F + 127;
+  // The Taylor series of 2^x, highest term first. On [-1/2, 1/2] the rest is below 1e-8.
+  constexpr std::array kSeries{1.5252734e-5F, 1.5403530e-4F, 1.3333558e-3F, 9.6181291e-3F,
+                               5.5504109e-2F, 2.4022651e-1F, core::kLn2,    1.0F};
+  const Floats lowest = splat(-127);
+  const Floats clamped = lowest > exponents ? lowest : exponents;
+  const Floats rounded = clamped + kRounder;
+  const Floats fraction = clamped - (rounded - kRounder);
+  Floats power = splat(kSeries[0]);
+  LATENTIA_UNROLL
+  for (std::size_t term = 1; term < kSeries.size(); ++term) power = multiply_add(power, fraction, splat(kSeries[term]));
+  return power * bits_as<Floats>(bits_as<Words>(rounded) << 23);
+}
+
+inline float raise_peak(float peak, const float* logits) {
+  Floats peaks = splat(peak);
+  for (int key = 0; key < kTileKeys; key += kLanes) {
+    const Floats next = load(logits + key);
+    peaks = next > peaks ? next : peaks;
+  }
+  for (int lane = 0; lane < kLanes; ++lane) peak = std::max(peak, float{peaks[lane]});
+  return peak;
+}
+
+inline void weigh(const RowBlock& block) {
+  for (std::ptrdiff_t row = 0; row < block.rows; ++row) {
+    float* scores = block.scores + row * kTileKeys;
+    const float peak = raise_peak(block.states[row].peak, scores);
+    Floats mass{};
+    for (int key = 0; key < kTileKeys; key += kLanes) {
+      const Floats weights = powers_of_two(load(scores + key) - core::origin_of(peak));
+      store(scores + key, weights);
+      mass += weights;
+    }
+    // The tile is measured from the joint peak, so its own weight is 1.
+    const core::Merged merged = core::merge(block.states[row], {peak, sum_each(mass, mass, mass, mass)[0]});
+    block.states[row] = merged.state;
+    block.decays[row] = merged.weight_a;
+  }
+}
+
+inline void blend(const core::Merged& merged, float* a, const float* b, int count) {
+  const core::Merged weights = merged;  // a copy cannot alias the row
+#pragma omp simd
+  for (int index = 0; index < count; ++index) a[index] = weights.blend(a[index], b[index]);
+}
+
+}  // namespace latentia::cpu::LATENTIA_ISA
+LATENTIA_END_TARGET
