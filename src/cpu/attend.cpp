@@ -51,19 +51,20 @@ void Mainloop::attend(const Block& block, core::Range tiles, float* scratch, Par
   load_queries(block, scratch);
 
   std::array<KeyTile, 2> located;
+  LineList line_list;
   locate_keys(block, tiles.begin, located[tiles.begin % 2]);
   for (int index = tiles.begin; index < tiles.end; ++index) {
     KeyTile& tile = located[index % 2];
     KeyTile& next = located[(index + 1) % 2];
     next.count = 0;
     if (index + 1 < tiles.end) locate_keys(block, index + 1, next);
-    Prefetcher prefetcher(next, cache.latent.width * size_of(cache.dtype), cache.rope.width * size_of(cache.dtype));
+    const Lines ahead = line_list.of(next, cache);
 
     if (stages_keys_) stage_keys(tile, staging);
-    score(rows, tile, key_dtype, prefetcher);
+    score(rows, tile, key_dtype, ahead.share(0, 2));
     mask_scores(block, tile, scores);
     routines_.weigh(rows);
-    routines_.accumulate(rows, tile, key_dtype, prefetcher);
+    routines_.accumulate(rows, tile, key_dtype, ahead.share(1, 2));
   }
 }
 

@@ -41,8 +41,8 @@ constexpr InstructionSet kAvx2{
 
 constexpr InstructionSet kAvx512{.kernel = "cpu_avx512",
                                  .summary = "512-bit fp32 multiply-adds",
-                                 .features = "AVX-512",
-                                 .present = [] { return kAvx2.present() && __builtin_cpu_supports("avx512f"); },
+                                 .features = "AVX-512 BW",
+                                 .present = [] { return kAvx2.present() && __builtin_cpu_supports("avx512bw"); },
                                  .multiply_adds_per_cycle = [] { return 32.0F; },
                                  .routines = avx512_routines};
 

@@ -22,11 +22,6 @@ std::int64_t cost_of(const Block& block) {
   return (rows + kCostToReadKey) * block.tiles.count() * kTileKeys + rows * kCostToStartRow;
 }
 
-core::Range even_share(int total, int share, int shares) {
-  return {static_cast<int>(std::int64_t{total} * share / shares),
-          static_cast<int>(std::int64_t{total} * (share + 1) / shares)};
-}
-
 int blocks_in(const core::Request& request, int heads) {
   return static_cast<int>(core::ceil_div<std::int64_t>(std::int64_t{request.sequence.queries} * heads, kMaxBlockRows));
 }

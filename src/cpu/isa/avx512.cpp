@@ -1,6 +1,6 @@
 #ifdef __x86_64__
 #define LATENTIA_ISA avx512
-#define LATENTIA_FEATURES "avx512f,fma"
+#define LATENTIA_FEATURES "avx512f,avx512bw,fma"
 #include "cpu/isa/avx512.h"
 
 #include "cpu/simd/table.h"

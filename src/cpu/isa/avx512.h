@@ -16,8 +16,12 @@ inline constexpr __mmask16 kAllLanes = 0xffff;
 
 inline Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 
+// One permutation moves value i to the high half of lane i, where widening and shifting would be two operations.
 inline Floats from_bf16(Halves values) {
-  return bits_as<Floats>(bits_as<Words>(_mm512_maskz_cvtepu16_epi32(kAllLanes, bits_as<__m256i>(values))) << 16);
+  constexpr __mmask32 kHighHalves = 0xaaaaaaaa;
+  const Words sources = Words{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15} << 16;
+  return bits_as<Floats>(_mm512_maskz_permutexvar_epi16(kHighHalves, bits_as<__m512i>(sources),
+                                                        _mm512_castsi256_si512(bits_as<__m256i>(values))));
 }
 
 inline Floats from_fp16(Halves values) { return _mm512_maskz_cvtph_ps(kAllLanes, bits_as<__m256i>(values)); }

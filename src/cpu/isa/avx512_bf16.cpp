@@ -4,6 +4,7 @@
 #define LATENTIA_FEATURES "avx512f,avx512bw,avx512bf16,fma"
 #include "cpu/isa/avx512.h"
 
+#include "cpu/routines.h"
 #include "cpu/simd/products.h"
 
 LATENTIA_BEGIN_TARGET
@@ -23,8 +24,8 @@ struct PairedOperands {
   }
 };
 
-void score_bf16(const RowBlock& block, const KeyTile& tile, core::Dtype /*keys*/, Prefetcher& next) {
-  score_with<PairedOperands>(block, tile, next);
+void score_bf16(const RowBlock& block, const KeyTile& tile, core::Dtype /*keys*/, Lines ahead) {
+  score_with<PairedOperands>(block, tile, ahead);
 }
 
 }  // namespace

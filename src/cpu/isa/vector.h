@@ -34,6 +34,14 @@ inline To bits_as(From vector) {
   return __builtin_bit_cast(To, vector);
 }
 
+// Left alone, GCC reads a vector from memory again at each of its uses, and loads become the limit.
+inline Floats in_register(Floats vector) {
+#ifdef __x86_64__
+  asm("" : "+v"(vector));
+#endif
+  return vector;
+}
+
 inline Floats splat(float value) { return value - Floats{}; }
 
 }  // namespace latentia::cpu::LATENTIA_ISA

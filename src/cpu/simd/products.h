@@ -5,12 +5,14 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <type_traits>
 
 #include "core/portable.h"
 #include "cpu/isa/vector.h"
-#include "cpu/routines.h"
+#include "cpu/prefetch.h"
 #include "cpu/simd/formats.h"
+#include "cpu/tile.h"
 
 LATENTIA_BEGIN_TARGET
 namespace latentia::cpu::LATENTIA_ISA {
@@ -31,12 +33,11 @@ inline void with_row_count(int rows, Visitor visit) {
 
 // Groups are as even as can be, because a small one has too few sums to hide the latency of a multiply-add.
 template <class Visitor>
-inline void for_each_group(int rows, Visitor visit) {
+inline void for_each_group(int rows, Lines ahead, Visitor visit) {
   const int groups = core::ceil_div(rows, kGroupRows);
-  for (int first = 0, left = groups; left > 0; --left) {
-    const int size = (rows - first) / left;
-    with_row_count(size, [&](auto count) { visit(count, first, groups); });
-    first += size;
+  for (int group = 0; group < groups; ++group) {
+    const core::Range own = even_share(rows, group, groups);
+    with_row_count(own.size(), [&](auto count) { visit(count, own.begin, ahead.share(group, groups)); });
   }
 }
 
@@ -54,14 +55,15 @@ struct WidenedOperands {
 template <class Operands, int kRows, int kKeys>
 [[gnu::always_inline]] inline void add_dot_products(const std::byte* queries, std::ptrdiff_t query_stride,
                                                     const std::byte* const* keys, int width,
-                                                    Floats (&dots)[kRows * kKeys + 2]) {
+                                                    Floats (&dots)[kRows * kKeys + 2], Prefetcher& prefetcher) {
   for (std::ptrdiff_t index = 0; index < width; index += Operands::kStep) {
+    prefetcher.step();
     Floats columns[kKeys];
     LATENTIA_UNROLL
     for (int key = 0; key < kKeys; ++key) columns[key] = Operands::load_key(keys[key] + index * Operands::kKeyBytes);
     LATENTIA_UNROLL
     for (int row = 0; row < kRows; ++row) {
-      const Floats query = load(queries + row * query_stride + index * Operands::kQueryBytes);
+      const Floats query = in_register(load(queries + row * query_stride + index * Operands::kQueryBytes));
       LATENTIA_UNROLL
       for (int key = 0; key < kKeys; ++key) {
         dots[row * kKeys + key] = Operands::add_product(query, columns[key], dots[row * kKeys + key]);
@@ -71,18 +73,18 @@ template <class Operands, int kRows, int kKeys>
 }
 
 template <class Operands, int kRows>
-[[gnu::noinline]] void score_group(const RowBlock block, std::ptrdiff_t first_row, int groups, const KeyTile& tile,
-                                   Prefetcher& next) {
+[[gnu::noinline]] void score_group(const RowBlock block, std::ptrdiff_t first_row, const KeyTile& tile, Lines ahead) {
   constexpr int kKeys = kColumns<kRows>;
-  const std::ptrdiff_t stride = std::ptrdiff_t{block.latent_width + block.rope_width} * Operands::kQueryBytes;
+  const std::ptrdiff_t width = block.latent_width + block.rope_width;
+  const std::ptrdiff_t stride = width * Operands::kQueryBytes;
   const std::byte* latent = block.queries + first_row * stride;
   const std::byte* rope = latent + std::ptrdiff_t{block.latent_width} * Operands::kQueryBytes;
   float* scores = block.scores + first_row * kTileKeys;
+  Prefetcher prefetcher(ahead, core::ceil_div(tile.count, kKeys) * (width / Operands::kStep));
   for (int key = 0; key < tile.count; key += kKeys) {
-    next.advance(groups * kTileKeys / kKeys);
     Floats dots[kRows * kKeys + 2] = {};  // two spare, since they are summed in fours
-    add_dot_products<Operands, kRows, kKeys>(latent, stride, &tile.latent[key], block.latent_width, dots);
-    add_dot_products<Operands, kRows, kKeys>(rope, stride, &tile.rope[key], block.rope_width, dots);
+    add_dot_products<Operands, kRows, kKeys>(latent, stride, &tile.latent[key], block.latent_width, dots, prefetcher);
+    add_dot_products<Operands, kRows, kKeys>(rope, stride, &tile.rope[key], block.rope_width, dots, prefetcher);
     LATENTIA_UNROLL
     for (int first = 0; first < kRows * kKeys; first += 4) {
       const FourFloats logits = sum_each(dots[first], dots[first + 1], dots[first + 2], dots[first + 3]) * block.scale;
@@ -95,27 +97,28 @@ template <class Operands, int kRows>
 }
 
 template <class Operands>
-inline void score_with(const RowBlock& block, const KeyTile& tile, Prefetcher& next) {
-  for_each_group(block.rows, [&](auto rows, int first_row, int groups) {
-    score_group<Operands, rows>(block, first_row, groups, tile, next);
+inline void score_with(const RowBlock& block, const KeyTile& tile, Lines ahead) {
+  for_each_group(block.rows, ahead, [&](auto rows, int first_row, Lines share) {
+    score_group<Operands, rows>(block, first_row, tile, share);
   });
 }
 
-inline void score(const RowBlock& block, const KeyTile& tile, core::Dtype keys, Prefetcher& next) {
-  with_format(keys, [&]<class Format>(Format) { score_with<WidenedOperands<Format>>(block, tile, next); });
+inline void score(const RowBlock& block, const KeyTile& tile, core::Dtype keys, Lines ahead) {
+  with_format(keys, [&]<class Format>(Format) { score_with<WidenedOperands<Format>>(block, tile, ahead); });
 }
 
 template <class Format, int kRows>
-[[gnu::noinline]] void accumulate_group(const RowBlock block, std::ptrdiff_t first_row, int groups, const KeyTile& tile,
-                                        Prefetcher& next) {
+[[gnu::noinline]] void accumulate_group(const RowBlock block, std::ptrdiff_t first_row, const KeyTile& tile,
+                                        Lines ahead) {
   constexpr int kVectors = kColumns<kRows>;
   constexpr int kStep = kVectors * kLanes;
   const float* weights = block.scores + first_row * kTileKeys;
+  Prefetcher prefetcher(ahead, std::int64_t{tile.count} * (block.latent_width / kStep));
   for (std::ptrdiff_t index = 0; index < block.latent_width; index += kStep) {
-    next.advance(groups * block.latent_width / kStep);
     // The tile is summed on its own, so that rounding errors grow with the number of tiles and not of keys.
     Floats sums[kRows][kVectors] = {};
     for (std::ptrdiff_t key = 0; key < tile.count; ++key) {
+      prefetcher.step();
       Floats values[kVectors];
       LATENTIA_UNROLL
       for (std::ptrdiff_t column = 0; column < kVectors; ++column) {
@@ -142,10 +145,10 @@ template <class Format, int kRows>
   }
 }
 
-inline void accumulate(const RowBlock& block, const KeyTile& tile, core::Dtype keys, Prefetcher& next) {
+inline void accumulate(const RowBlock& block, const KeyTile& tile, core::Dtype keys, Lines ahead) {
   with_format(keys, [&]<class Format>(Format) {
-    for_each_group(block.rows, [&](auto rows, int first_row, int groups) {
-      accumulate_group<Format, rows>(block, first_row, groups, tile, next);
+    for_each_group(block.rows, ahead, [&](auto rows, int first_row, Lines share) {
+      accumulate_group<Format, rows>(block, first_row, tile, share);
     });
   });
 }

@@ -7,7 +7,7 @@
 
 #include "core/softmax.h"
 #include "cpu/isa/vector.h"
-#include "cpu/routines.h"
+#include "cpu/tile.h"
 
 LATENTIA_BEGIN_TARGET
 namespace latentia::cpu::LATENTIA_ISA {

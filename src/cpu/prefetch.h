@@ -1,0 +1,73 @@
+// Fetches the next tile during the arithmetic on this one. Pages defeat the processor's own prefetcher, and a burst of
+// requests would stall the arithmetic, so the products' inner loops ask for a cache line at a time.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <cstddef>
+#include <cstdint>
+
+#include "core/paging.h"
+#include "cpu/tile.h"
+
+namespace latentia::cpu {
+
+// Addresses of cache lines. The entry at `count` can be read too.
+struct Lines {
+  const std::byte* const* first;
+  int count;
+
+  Lines share(int index, int shares) const {
+    const core::Range range = even_share(count, index, shares);
+    return {first + range.begin, range.size()};
+  }
+};
+
+class LineList {
+ public:
+  // Several keys are interleaved, because memory serves a few streams faster than one.
+  Lines of(const KeyTile& tile, const core::PagedCache& cache) {
+    const int latent_bytes = std::min(cache.latent.width * size_of(cache.dtype), kMaxLatentBytes);
+    const int rope_bytes = std::min(cache.rope.width * size_of(cache.dtype), kMaxRopeBytes);
+    int count = 0;
+    const auto add = [&](const std::byte* const* keys, int bytes) {
+      for (int offset = 0; offset < bytes; offset += kCacheLine) {
+        for (int key = 0; key < kKeyMultiple; ++key) lines_[count++] = keys[key] + offset;
+      }
+    };
+    for (int key = 0; key < tile.count; key += kKeyMultiple) {
+      add(&tile.latent[key], latent_bytes);
+      add(&tile.rope[key], rope_bytes);
+    }
+    lines_[count] = reinterpret_cast<const std::byte*>(this);  // any mapped address: an unmapped one costs a page walk
+    return {lines_.data(), count};
+  }
+
+ private:
+  // The rest of a wider row is left to the processor.
+  static constexpr int kMaxLatentBytes = 2048;
+  static constexpr int kMaxRopeBytes = 256;
+
+  std::array<const std::byte*, kTileKeys*(kMaxLatentBytes + kMaxRopeBytes) / kCacheLine + 1> lines_;
+};
+
+// Spreads lines evenly over a loop of at most `steps` steps.
+class Prefetcher {
+ public:
+  Prefetcher(Lines lines, std::int64_t steps)
+      : lines_(lines.first), pace_((std::int64_t{lines.count} << kFractionBits) / std::max<std::int64_t>(steps, 1)) {}
+
+  void step() {
+    __builtin_prefetch(lines_[position_ >> kFractionBits], /*for writing*/ 0, /*into L2*/ 2);
+    position_ += pace_;
+  }
+
+ private:
+  static constexpr int kFractionBits = 16;
+
+  const std::byte* const* lines_;
+  std::int64_t pace_;
+  std::int64_t position_ = 0;
+};
+
+}  // namespace latentia::cpu

@@ -1,0 +1,49 @@
+// What one step of the mainloop works on: a tile of keys and a block of query rows.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+
+#include "core/portable.h"
+#include "core/softmax.h"
+
+namespace latentia::cpu {
+
+inline constexpr int kTileKeys = 64;
+inline constexpr int kCacheLine = 64;
+
+// The products have no tails: rows are padded to these multiples, which suit every instruction set.
+inline constexpr int kLatentMultiple = 64;
+inline constexpr int kRopeMultiple = 32;
+inline constexpr int kKeyMultiple = 4;
+
+// Up to kTileKeys keys, wherever they lie. The last is repeated up to a multiple of kKeyMultiple.
+struct KeyTile {
+  std::array<const std::byte*, kTileKeys> latent;
+  std::array<const std::byte*, kTileKeys> rope;
+  std::array<int, kTileKeys> positions;
+  int count = 0;
+};
+
+// A block of query rows on its way through the keys. Every array is aligned to a cache line.
+struct RowBlock {
+  int rows = 0;
+  int latent_width = 0;  // padded
+  int rope_width = 0;    // padded
+  float scale = 1;       // from dot products to base-2 logits
+
+  std::byte* queries = nullptr;     // [rows, latent_width + rope_width] of fp32, or of bf16 for score_bf16
+  float* scores = nullptr;          // [rows, kTileKeys]: the tile's logits, then its weights
+  float* decays = nullptr;          // [rows]: what the tile does to the weight of earlier keys
+  core::Softmax* states = nullptr;  // [rows]
+  float* sums = nullptr;            // [rows, latent_width]: weighted sums of values
+};
+
+// One of `shares` nearly equal parts of [0, total).
+inline core::Range even_share(int total, int index, int shares) {
+  return {static_cast<int>(std::int64_t{total} * index / shares),
+          static_cast<int>(std::int64_t{total} * (index + 1) / shares)};
+}
+
+}  // namespace latentia::cpu
