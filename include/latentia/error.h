@@ -5,9 +5,11 @@
 #include <stdexcept>
 #include <string>
 
+#include "latentia/export.h"
+
 namespace latentia {
 
-class __attribute__((visibility("default"))) Error : public std::runtime_error {
+class LATENTIA_API Error : public std::runtime_error {
  public:
   enum class Kind : std::uint8_t {
     kInvalidArgument,  // the call breaks a rule; the message names the argument, its value and the rule

@@ -1,0 +1,10 @@
+// The whole C++ API. Tensors are borrowed DLPack descriptions, a null pointer is an absent argument, and a stream is a
+// cudaStream_t. Every function is thread-safe and throws latentia::Error before it writes anything.
+#pragma once
+
+#include "latentia/cache.h"
+#include "latentia/error.h"
+#include "latentia/inventory.h"
+#include "latentia/merge.h"
+#include "latentia/mla.h"
+#include "latentia/results.h"

@@ -1,0 +1,66 @@
+// Dense multi-head latent attention over a paged cache.
+#pragma once
+
+#include <dlpack/dlpack.h>
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <string_view>
+
+#include "latentia/cache.h"
+#include "latentia/export.h"
+#include "latentia/results.h"
+
+namespace latentia {
+
+// Index tensors are int32 or int64.
+struct MlaInputs {
+  const DLTensor* q_latent = nullptr;  // [batch, tokens, heads, latent_dim], or [tokens, heads, latent_dim] when packed
+  const DLTensor* q_rope = nullptr;    // the same, rope_dim wide; null when that is 0
+  LatentCache cache = {};
+  const DLTensor* page_table = nullptr;  // [batch, pages per request]
+  const DLTensor* kv_lengths = nullptr;  // [batch], the query tokens included
+  const DLTensor* kv_starts = nullptr;   // optional [batch]: each request's first key, after left padding
+  const DLTensor* q_offsets = nullptr;   // optional [batch + 1]: where each request's packed queries start
+};
+
+// How many keys a query sees on each side of its own. A negative side is unbounded.
+struct Window {
+  std::int64_t left = -1;
+  std::int64_t right = -1;
+};
+
+enum class Align : std::uint8_t {
+  kBottomRight,  // the last query sits on the last key
+  kTopLeft,      // the first query sits on the first key
+};
+
+// The host's choices for a call. It depends on shapes and options, never on lengths or pages.
+struct MlaPlan {
+  std::string_view kernel;
+  std::size_t workspace_bytes = 0;
+};
+
+struct MlaOptions {
+  double scale = 0;  // required: it follows the model, not the width of the cache
+  bool causal = true;
+  Window window = {};
+  std::int64_t sink_tokens = 0;  // leading keys that stay visible outside the window
+  Sinks sinks = {};
+  Align align = Align::kBottomRight;
+  std::optional<std::int64_t> max_q_len = {};  // required with q_offsets: no request has more query tokens
+  bool batch_invariant = false;                // a request gets the same bits in any batch
+  std::optional<std::string_view> kernel = {};
+  std::optional<std::int64_t> splits = {};  // forces the number of key splits, for tests and tuning
+  const MlaPlan* plan = nullptr;
+  const DLTensor* workspace = nullptr;  // uint8 [at least MlaPlan::workspace_bytes]; without it the call allocates
+  void* stream = nullptr;
+};
+
+// Reads no tensor's values. The results may be left out: they are then taken as contiguous, in the query's dtype.
+LATENTIA_API MlaPlan plan_mla(const MlaInputs& inputs, const Results& results, const MlaOptions& options);
+
+LATENTIA_API void mla(const MlaInputs& inputs, const Results& results, const MlaOptions& options);
+
+}  // namespace latentia

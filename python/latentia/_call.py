@@ -1,0 +1,104 @@
+"""What every operator does round its compiled function: convert tensors, allocate results and choose the stream."""
+
+from contextlib import AbstractContextManager
+from types import TracebackType
+from typing import Any, Self
+
+import numpy as np
+
+from latentia._frameworks import Tensor, framework_of, is_on_gpu
+from latentia._native import library
+
+DTYPE_OF_FORMAT = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
+
+
+def dtype_name(dtype: Any) -> str:
+    """The name of a dtype of any array library, such as "bfloat16"."""
+    if isinstance(dtype, type):
+        return np.dtype(dtype).name
+    name = str(dtype).removeprefix("torch.")
+    return DTYPE_OF_FORMAT.get(name, name)
+
+
+def stream_handle(stream: Any) -> int:
+    if type(stream) is int and 0 <= stream < 1 << 63:
+        return stream
+    for attribute in ("cuda_stream", "ptr"):  # PyTorch's and CuPy's
+        if hasattr(stream, attribute):
+            return int(getattr(stream, attribute))
+    if hasattr(stream, "__cuda_stream__"):
+        return int(stream.__cuda_stream__()[1])
+    raise TypeError(f"stream is {stream!r}; it must be a CUDA stream, or its handle as an int")
+
+
+class Call:
+    """The scope of one call. `first` decides its device, its default stream and the kind of its results."""
+
+    __slots__ = ("_first", "_framework", "_stream_scope", "_unordered", "stream")
+
+    def __init__(self, name: str, first: Tensor, stream: Any) -> None:
+        self._first = first
+        self._framework = framework_of(name, first)
+        self._stream_scope: AbstractContextManager[Any] | None = None
+        self._unordered: Tensor = None  # a tensor whose owner will not wait for our stream
+        if stream is None:
+            self.stream = self._framework.current_stream(first)
+            return
+        self.stream = stream_handle(stream)
+        if is_on_gpu(first):
+            self._stream_scope = self._framework.use_stream(first, stream, self.stream)
+
+    def __enter__(self) -> Self:
+        if self._stream_scope is not None:
+            self._stream_scope.__enter__()
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        if self._stream_scope is not None:
+            self._stream_scope.__exit__(kind, error, trace)
+        if self._unordered is not None and error is None:
+            library.synchronize(self._unordered, self.stream)
+
+    def read(self, name: str, tensor: Tensor) -> Tensor:
+        """Converts a tensor for the compiled library. None stays None."""
+        if tensor is None:
+            return None
+        framework = framework_of(name, tensor)
+        try:
+            exported = framework.export(name, tensor, self.stream)
+        except BufferError as error:
+            raise ValueError(f"{name} has dtype {tensor.dtype} and cannot be passed through DLPack: {error}") from None
+        if not framework.orders_own_work and is_on_gpu(tensor):
+            self._unordered = exported
+        return exported
+
+    def write(self, name: str, tensor: Tensor) -> Tensor:
+        """The same for a tensor of the caller's that the call writes."""
+        if tensor is not None and not framework_of(name, tensor).is_writable(tensor):
+            raise ValueError(f"{name} is a read-only {type(tensor).__name__}; this call writes to it")
+        return self.read(name, tensor)
+
+    def empty(self, shape: tuple[int, ...], dtype: str) -> Tensor:
+        return self._framework.empty(self._first, shape, dtype)
+
+    def result(self, name: str, given: Tensor, shape: tuple[int, ...], dtype: str) -> tuple[Tensor, Tensor]:
+        """The caller's tensor or a new one, and its converted form."""
+        if given is not None:
+            return given, self.write(name, given)
+        made = self.empty(shape, dtype)
+        return made, self.read(name, made)
+
+
+def result_dtype(model: Tensor, out: Tensor, out_dtype: Any) -> str:
+    """The dtype of an attention call's output. `model` is the converted tensor that it follows."""
+    own = dtype_name(model.dtype)
+    if out_dtype is None:
+        return own
+    wanted = dtype_name(out_dtype)
+    if wanted not in (own, "float32"):
+        raise ValueError(f"out_dtype is {wanted}; it must be float32 or the input's dtype, {own}")
+    if out is not None and dtype_name(out.dtype) != wanted:
+        raise ValueError(f"out_dtype is {wanted} and out has dtype {dtype_name(out.dtype)}; they must agree")
+    return wanted

@@ -1,0 +1,28 @@
+// The stream and the allocator of the framework that made the call, which tvm-ffi supplies for PyTorch.
+#pragma once
+
+#include <tvm/ffi/c_api.h>
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+
+#include "runtime/mla.h"
+
+namespace latentia::bindings {
+
+struct ReleaseObject {
+  void operator()(TVMFFIObjectHandle object) const { TVMFFIObjectDecRef(object); }
+};
+using OwnedTensor = std::unique_ptr<void, ReleaseObject>;
+
+// The given stream, or else the framework's current one on the tensor's device.
+void* stream_for(const DLTensor& tensor, std::optional<std::int64_t> given);
+
+OwnedTensor allocate_lse(const DLTensor& query);
+
+// Gives the call its workspace from the framework's memory, when that memory is ordered on the call's stream.
+// The result must live until the call has been launched.
+OwnedTensor lend_workspace(runtime::MlaCall& call, DLDevice device);
+
+}  // namespace latentia::bindings

@@ -1,0 +1,10 @@
+add_library(latentia_runtime OBJECT
+  backend.cpp cache.cpp cpu_backend.cpp index_values.cpp inventory.cpp merge.cpp mla.cpp results.cpp selection.cpp
+  tensor.cpp)
+target_link_libraries(latentia_runtime PRIVATE latentia_internal)
+target_compile_definitions(latentia_runtime PRIVATE LATENTIA_VERSION="${PROJECT_VERSION}")
+
+if(TARGET latentia_cuda)
+  target_sources(latentia_runtime PRIVATE cuda_backend.cpp)
+  target_compile_definitions(latentia_runtime PRIVATE LATENTIA_WITH_CUDA)
+endif()

@@ -1,0 +1,62 @@
+#include <fstream>
+#include <memory>
+#include <string>
+
+#include "cpu/backend.h"
+#include "runtime/backend.h"
+#include "runtime/index_values.h"
+#include "runtime/workspace.h"
+
+namespace latentia::runtime {
+namespace {
+
+class CpuBackend final : public Backend {
+ public:
+  std::string_view name() const override { return "cpu"; }
+  int device_count() const override { return 1; }
+  core::Device device(int /*index*/) const override { return cpu::device(); }
+  std::span<const core::MlaKernel> mla_kernels() const override { return cpu::mla_kernels(); }
+
+  std::string device_name(int /*index*/) const override {
+    std::ifstream info("/proc/cpuinfo");
+    for (std::string line; std::getline(info, line);) {
+      if (line.starts_with("model name")) return line.substr(line.find(": ") + 2);
+    }
+    return "CPU";
+  }
+
+  bool is_capturing(const core::Launch& /*launch*/) const override { return false; }
+  void synchronize(const core::Launch& /*launch*/) const override {}
+
+  void mla(const core::MlaKernel& kernel, const core::MlaProblem& problem, core::Launch launch,
+           std::size_t scratch_bytes) const override {
+    check_index_values(problem);
+    std::unique_ptr<std::byte[]> scratch;
+    if (scratch_bytes > 0) {
+      scratch = std::make_unique_for_overwrite<std::byte[]>(scratch_bytes);
+      launch.workspace = align_workspace(scratch.get());
+    }
+    kernel.run(problem, launch);
+  }
+
+  void merge(const core::MergeProblem& problem, const core::Launch& /*launch*/) const override { cpu::merge(problem); }
+
+  void append(const core::SlotCopy& copy, const core::Launch& /*launch*/) const override {
+    check_index_values(copy);
+    cpu::append(copy);
+  }
+
+  void gather(const core::SlotCopy& copy, const core::Launch& /*launch*/) const override {
+    check_index_values(copy);
+    cpu::gather(copy);
+  }
+};
+
+}  // namespace
+
+const Backend& cpu_backend() {
+  static const CpuBackend backend;
+  return backend;
+}
+
+}  // namespace latentia::runtime

@@ -1,0 +1,12 @@
+// Checks of what index tensors hold. They must be in host memory.
+#pragma once
+
+#include "core/problems.h"
+
+namespace latentia::runtime {
+
+// A page id is only checked if some query sees a key of that page: engines free the pages behind a window.
+void check_index_values(const core::MlaProblem& problem);
+void check_index_values(const core::SlotCopy& copy);
+
+}  // namespace latentia::runtime
