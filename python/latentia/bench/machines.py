@@ -1,0 +1,152 @@
+"""The CPU and the GPU as the benchmark uses them: making arrays, and timing calls that each have their own buffers."""
+
+import itertools
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from latentia.bench.cases import DTYPES
+
+Tensor = Any  # a NumPy array on the CPU, a PyTorch tensor on a GPU
+Call = Callable[[], Any]
+
+REST_SECONDS = 0.1
+ROUNDS = 9
+
+
+@dataclass(frozen=True)
+class Timing:
+    us: float
+    last_result: Any  # of a timed call, so that what was timed can be checked too
+
+
+class Machine(Protocol):
+    name: str
+
+    def normal(self, shape: tuple[int, ...], dtype: str) -> Tensor: ...
+    def copy(self, tensor: Tensor) -> Tensor: ...
+    def upload(self, array: NDArray[Any]) -> Tensor: ...
+    def download(self, tensor: Tensor) -> NDArray[Any]: ...
+
+    def time(self, contenders: Sequence[Sequence[Call]]) -> list[Timing]:
+        """The median time of one call for each contender, which is given as one call per buffer set."""
+        ...
+
+
+class Cpu:
+    SAMPLE_SECONDS = 0.05  # long enough that waking another library's threads does not count
+
+    def __init__(self, name: str, threads: int) -> None:
+        self.name = name
+        self.threads = threads
+        self._random = np.random.default_rng(0)
+
+    def normal(self, shape: tuple[int, ...], dtype: str) -> Tensor:
+        return self._random.standard_normal(shape, np.float32).astype(DTYPES[dtype])
+
+    def copy(self, tensor: Tensor) -> Tensor:
+        return tensor.copy()
+
+    def upload(self, array: NDArray[Any]) -> Tensor:
+        return array
+
+    def download(self, tensor: Tensor) -> NDArray[Any]:
+        return np.asarray(tensor)
+
+    def time(self, contenders: Sequence[Sequence[Call]]) -> list[Timing]:
+        """Contenders take turns, so that a drifting clock or a busy neighbour affects them alike."""
+        turns = [itertools.cycle(calls) for calls in contenders]
+        time.sleep(REST_SECONDS)
+        rounds = [[self._sample(calls) for calls in turns] for _ in range(ROUNDS)]
+        return [
+            Timing(statistics.median(sample.us for sample in samples), samples[-1].last_result)
+            for samples in zip(*rounds, strict=True)
+        ]
+
+    def _sample(self, calls: "itertools.cycle[Call]") -> Timing:
+        start = time.perf_counter()
+        count = 0
+        while True:
+            result = next(calls)()
+            count += 1
+            elapsed = time.perf_counter() - start
+            if elapsed >= self.SAMPLE_SECONDS:
+                return Timing(1e6 * elapsed / count, result)
+
+
+class Gpu:
+    EAGER_BURST = 32  # far fewer launches than the driver queues, so that the host never waits for the GPU
+
+    def __init__(self, name: str, index: int) -> None:
+        import torch  # optional, and slow to import
+
+        if not torch.cuda.is_available():
+            raise ImportError("the installed PyTorch has no CUDA support")
+        torch.cuda.set_device(index)
+        torch.manual_seed(0)
+        self.name = name
+        self._torch: Any = torch
+        self._device = torch.device("cuda", index)
+        self._dtypes = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+
+    def normal(self, shape: tuple[int, ...], dtype: str) -> Tensor:
+        return self._torch.randn(shape, dtype=self._dtypes[dtype], device=self._device)
+
+    def copy(self, tensor: Tensor) -> Tensor:
+        return tensor.clone()
+
+    def upload(self, array: NDArray[Any]) -> Tensor:
+        return self._torch.from_numpy(array).to(self._device)
+
+    def download(self, tensor: Tensor) -> NDArray[Any]:
+        host = tensor.cpu()
+        is_bf16 = host.dtype == self._torch.bfloat16  # which PyTorch cannot hand to NumPy
+        return np.asarray(host.view(self._torch.int16).numpy().view(DTYPES["bf16"]) if is_bf16 else host.numpy())
+
+    def time(self, contenders: Sequence[Sequence[Call]]) -> list[Timing]:
+        return [self._time_graph(calls) for calls in contenders]
+
+    def _time_graph(self, calls: Sequence[Call]) -> Timing:
+        cuda = self._torch.cuda
+        graph = cuda.CUDAGraph()
+        with cuda.graph(graph):
+            results = [call() for call in calls]
+        graph.replay()  # the first replay uploads the graph
+        cuda.synchronize()
+        time.sleep(REST_SECONDS)
+        events = [cuda.Event(enable_timing=True) for _ in range(ROUNDS + 1)]
+        events[0].record()
+        for event in events[1:]:
+            graph.replay()
+            event.record()
+        cuda.synchronize()
+        replay_ms = statistics.median(start.elapsed_time(end) for start, end in itertools.pairwise(events))
+        return Timing(1e3 * replay_ms / len(calls), results[-1])
+
+    def time_after_foreign_kernel(self, calls: Sequence[Call]) -> tuple[float, float]:
+        """What a call adds when a small PyTorch kernel keeps it apart from the next, and that kernel's own time."""
+        counter = self._torch.zeros(1, device=self._device)
+
+        def foreign() -> None:
+            counter.add_(1)
+
+        foreign()  # loads the kernel before the capture
+        pair_us = 2 * self._time_graph([step for call in calls for step in (foreign, call)]).us
+        foreign_us = self._time_graph([foreign] * 256).us
+        return pair_us - foreign_us, foreign_us
+
+    def time_host(self, call: Call) -> float:
+        """The time that an eager call takes to return."""
+        bursts = []
+        for _ in range(ROUNDS):
+            start = time.perf_counter()
+            for _ in range(self.EAGER_BURST):
+                call()
+            bursts.append(time.perf_counter() - start)
+            self._torch.cuda.synchronize()
+        return 1e6 * statistics.median(bursts) / self.EAGER_BURST

@@ -1,0 +1,147 @@
+"""Runs one case: checks Latentia and the installed peers against the reference, then times them."""
+
+import dataclasses
+import math
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+import latentia as lt
+from latentia.bench.cases import RECORDED_DEVICE, Case, Result
+from latentia.bench.machines import Call, Cpu, Gpu, Machine
+from latentia.bench.peers import Peer
+from latentia.bench.workload import Contender, Workload, WrongResultError, buffer_sets
+
+TRIAL_SECONDS = 0.1
+CLOSE_TO_FASTEST = 1.25
+
+
+@dataclass(frozen=True)
+class Options:
+    kernel: str | None = None
+    splits: int | None = None
+    batch_invariant: bool = False
+    foreign_kernel: bool = False
+    host_time: bool = False
+
+
+class _Latentia:
+    """Calls `mla` as an engine does: one plan and one workspace serve every buffer set."""
+
+    def __init__(self, work: Workload, options: Options) -> None:
+        self._work = work
+        self._options: dict[str, Any] = {
+            "scale": work.shape.scale,
+            "window": work.shape.window or None,
+            "batch_invariant": options.batch_invariant,
+            "kernel": options.kernel,
+            "splits": options.splits,
+        }
+        self.plan = lt.plan_mla(*self._new_arguments(), **self._options)
+        self._workspace = work.machine.upload(np.empty(self.plan.workspace_bytes, np.uint8))
+
+    def new_call(self, *, planned: bool = True) -> Call:
+        """Makes a buffer set. Its results start as NaN, so that a row left unwritten fails the check."""
+        machine = self._work.machine
+        arguments = self._new_arguments()
+        out = machine.copy(arguments[0])
+        out[...] = math.nan
+        lse = machine.upload(np.full(out.shape[:-1], np.nan, np.float32))
+        options = self._options | {"out": out}
+        if planned:
+            options |= {"lse": lse, "plan": self.plan, "workspace": self._workspace}
+        return lambda: lt.mla(*arguments, **options)
+
+    def _new_arguments(self) -> tuple[Any, Any, lt.LatentCache, Any, Any]:
+        work = self._work
+        q, pages, page_table = work.new_inputs()
+        q_latent, q_rope = map(work.machine.copy, work.split(q))
+        cache = lt.LatentCache(pages, rope_dim=work.shape.rope_dim)
+        return q_latent, q_rope if work.shape.rope_dim else None, cache, page_table, work.kv_lengths
+
+
+def _trial_seconds(call: Call) -> float:
+    """The best time of a call on the CPU, from as many repeats as fit in a moment."""
+    times: list[float] = []
+    while sum(times) < TRIAL_SECONDS:
+        start = time.perf_counter()
+        call()
+        times.append(time.perf_counter() - start)
+    return min(times)
+
+
+def _finalists(work: Workload, peer: Peer, errors: dict[str, str]) -> list[Contender]:
+    """A peer's fastest correct form, and the runner-up if a short trial cannot tell them apart."""
+    trials: list[tuple[float, Contender]] = []
+    for contender in peer.forms(work):
+        try:
+            call = contender.new_call()
+            work.check(contender.to_out(call()))
+        except (WrongResultError, RuntimeError, TypeError, AssertionError) as error:  # how the peers refuse a call
+            errors[f"{peer.name} ({contender.form})"] = str(error)
+            continue
+        seconds = _trial_seconds(call) if isinstance(work.machine, Cpu) else 0  # a GPU peer has one form
+        trials = sorted([*trials, (seconds, contender)], key=lambda trial: trial[0])[:2]
+    return [contender for seconds, contender in trials if seconds <= CLOSE_TO_FASTEST * trials[0][0]]
+
+
+def _measure(work: Workload, peers: Sequence[Peer], options: Options) -> Result:
+    machine = work.machine
+    sets = range(buffer_sets(work.shape))
+    ours = _Latentia(work, options)
+    calls = [ours.new_call() for _ in sets]
+    work.check(*calls[0]())
+
+    errors: dict[str, str] = {}
+    rivals = [(peer.name, form) for peer in peers for form in _finalists(work, peer, errors)]
+    timing, *rival_timings = machine.time([calls, *([form.new_call() for _ in sets] for _, form in rivals)])
+    work.check(*timing.last_result)  # back-to-back calls overlap and share a workspace, unlike the first
+    slowest_first = sorted(zip(rivals, rival_timings, strict=True), key=lambda pair: -pair[1].us)
+    fastest = {peer: (form.form, rival.us) for (peer, form), rival in slowest_first}
+
+    extras: dict[str, Any] = {}
+    if options.foreign_kernel and isinstance(machine, Gpu):
+        extras["after_foreign_us"], extras["foreign_us"] = machine.time_after_foreign_kernel(calls)
+    if options.host_time and isinstance(machine, Gpu):
+        extras["host_us"] = machine.time_host(ours.new_call(planned=False))
+        extras["host_planned_us"] = machine.time_host(calls[0])
+    return Result(
+        us=round(timing.us, 2),
+        kernel=ours.plan.kernel,
+        device=machine.name,
+        live_us={peer: round(us, 2) for peer, (_, us) in fastest.items()} or None,
+        live_forms={peer: form for peer, (form, _) in fastest.items()} or None,
+        peer_errors=errors or None,
+        **{key: round(us, 2) for key, us in extras.items()},
+    )
+
+
+def with_best_peer(case: Case, result: Result) -> Result:
+    """A peer's live time replaces its recorded one, and recorded times count only on the GPU model they came from."""
+    live_us = result.live_us or {}
+    peers_us = (case.recorded_us if result.device == RECORDED_DEVICE else {}) | live_us
+    if not peers_us or result.us is None:
+        return result
+    best = min(peers_us, key=peers_us.__getitem__)
+    return dataclasses.replace(
+        result,
+        best_peer=best,
+        best_peer_us=peers_us[best],
+        best_peer_source="live" if best in live_us else "recorded",
+        ratio=round(peers_us[best] / result.us, 3),
+    )
+
+
+def run_case(case: Case, machine: Machine, peers: Sequence[Peer], options: Options) -> Result:
+    """Reports a case's failure in its result, so that the cases after it still run."""
+    if case.shape is None:
+        return Result(device=machine.name, skipped=f"Latentia has no operator {case.op}")
+    try:
+        return with_best_peer(case, _measure(Workload(case.shape, machine), peers, options))
+    except NotImplementedError as refusal:
+        return Result(device=machine.name, skipped=str(refusal))
+    except (WrongResultError, ValueError, RuntimeError, MemoryError) as error:
+        return Result(device=machine.name, error=str(error))

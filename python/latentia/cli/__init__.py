@@ -1,0 +1,23 @@
+"""The `latentia` command."""
+
+import argparse
+import signal
+from collections.abc import Sequence
+
+import latentia as lt
+from latentia.cli import bench, info
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="latentia", description="LLM inference kernels for GPUs and CPUs.")
+    parser.add_argument("--version", action="version", version=f"latentia {lt.__version__}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for name, module in {"info": info, "bench": bench}.items():
+        module.configure(commands.add_parser(name, help=module.__doc__, description=module.__doc__))
+    arguments = parser.parse_args(argv)
+    try:
+        return int(arguments.run(arguments))
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except BrokenPipeError:
+        return 128 + signal.SIGPIPE

@@ -1,0 +1,117 @@
+"""Check the kernels against the reference, then time them beside other libraries."""
+
+import argparse
+import sys
+from pathlib import Path
+
+from rich.progress import MofNCompleteColumn, Progress
+
+import latentia as lt
+from latentia.bench.cases import CPU_CASES, GPU_CASES, Case, CaseError, read_cases
+from latentia.bench.machines import Cpu, Gpu, Machine
+from latentia.bench.peers import Peer, installed_peers
+from latentia.bench.runner import Options, run_case
+from latentia.cli.info import describe, device_id
+from latentia.cli.report import label, print_report
+from latentia.cli.tables import new_console
+
+
+class UsageError(Exception):
+    """Options that this machine or this case list cannot serve."""
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(run=run)
+    add = parser.add_argument
+    add("--cases", type=Path, metavar="FILE", help="one JSON object a line (default: the shipped list for the device)")
+    add("--group", action="extend", nargs="+", metavar="NAME", help="run only these groups")
+    add("--json", action="store_true", help="print each case's line back with its results, instead of a table")
+    add("--device", help="cpu, cuda or cuda:N (default: the first GPU, else the CPU; OMP_NUM_THREADS sets its threads)")
+    add("--kernel", metavar="NAME", help="force one of the kernels that `latentia info` lists")
+    add("--splits", type=int, metavar="N", help="force the number of key splits")
+    add("--batch-invariant", action="store_true", help="time calls with batch_invariant=True")
+    add("--no-peers", action="store_true", help="do not time the peers that are installed")
+    add("--foreign-kernel", action="store_true", help="GPU: also time calls with another library's kernel between them")
+    add("--host-time", action="store_true", help="GPU: also report the host time of an eager call")
+
+
+def _choose_device(wanted: str | None) -> lt.DeviceInfo:
+    cpu, *gpus = devices = lt.devices()
+    if wanted is None:
+        return gpus[0] if gpus else cpu
+    for device in devices:
+        if wanted in (device.backend, device_id(device)):
+            return device
+    raise UsageError(f"--device {wanted}: the devices here are {', '.join(map(device_id, devices))}")
+
+
+def _choose_cases(path: Path | None, groups: list[str] | None, backend: str) -> list[Case]:
+    if not groups:
+        return read_cases(path or (CPU_CASES if backend == "cpu" else GPU_CASES))
+    cases = read_cases(path) if path else read_cases(GPU_CASES) + read_cases(CPU_CASES)
+    known = dict.fromkeys(case.group for case in cases)
+    for group in groups:
+        if group not in known:
+            raise UsageError(f"--group {group}: the groups are {', '.join(known)}")
+    return [case for case in cases if case.group in groups]
+
+
+def _choose_options(arguments: argparse.Namespace, backend: str) -> Options:
+    kernels = [kernel.name for kernel in lt.kernels() if kernel.backend == backend and kernel.available]
+    if arguments.kernel not in (None, *kernels):
+        raise UsageError(f"--kernel {arguments.kernel}: the kernels for this device are {', '.join(kernels)}")
+    if arguments.splits is not None and arguments.splits < 1:
+        raise UsageError(f"--splits {arguments.splits}: it must be at least 1")
+    if backend == "cpu" and (arguments.foreign_kernel or arguments.host_time):
+        raise UsageError("--foreign-kernel and --host-time need a GPU")
+    return Options(
+        kernel=arguments.kernel,
+        splits=arguments.splits,
+        batch_invariant=arguments.batch_invariant,
+        foreign_kernel=arguments.foreign_kernel,
+        host_time=arguments.host_time,
+    )
+
+
+def _open(device: lt.DeviceInfo) -> Machine:
+    if device.backend == "cpu":
+        return Cpu(device.name, device.processors)
+    try:
+        return Gpu(device.name, device.index)
+    except ImportError as error:
+        raise UsageError(f"timing a GPU needs PyTorch with CUDA ({error}); install it, or use --device cpu") from None
+
+
+def _load_peers(backend: str) -> list[Peer]:
+    try:
+        return installed_peers(backend)
+    except ImportError as error:
+        raise UsageError(f"a peer is installed but does not load ({error}); repair it, or use --no-peers") from None
+
+
+def run(arguments: argparse.Namespace) -> int:
+    try:
+        device = _choose_device(arguments.device)
+        cases = _choose_cases(arguments.cases, arguments.group, device.backend)
+        options = _choose_options(arguments, device.backend)
+        machine = _open(device)
+        peers = [] if arguments.no_peers else _load_peers(device.backend)
+    except (UsageError, CaseError) as error:
+        print(f"latentia bench: {error}", file=sys.stderr)
+        return 2
+
+    results = []
+    console = new_console(stderr=True)
+    columns = *Progress.get_default_columns()[:2], MofNCompleteColumn()
+    hidden = arguments.json or not console.is_terminal
+    # No refresh thread: it would take the interpreter's lock from the calls being timed.
+    with Progress(*columns, console=console, auto_refresh=False, transient=True, disable=hidden) as progress:
+        task = progress.add_task("", total=len(cases))
+        for done, case in enumerate(cases):
+            progress.update(task, description=label(case), completed=done, refresh=True)
+            results.append(run_case(case, machine, peers, options))
+            if arguments.json:
+                print(case.to_json(results[-1]), flush=True)
+    if not arguments.json:
+        print_report(describe(device), list(zip(cases, results, strict=True)))
+    return 1 if any(result.error is not None for result in results) else 0

@@ -1,0 +1,101 @@
+"""The tables that `latentia bench` prints."""
+
+import dataclasses
+import statistics
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+
+from rich.table import Table
+
+from latentia.bench.cases import RECORDED_DEVICE, Case, Result
+from latentia.cli.tables import new_console, new_table
+
+Outcomes = Sequence[tuple[Case, Result]]
+
+_TIME_COLUMNS = {
+    "After foreign us": "after_foreign_us",
+    "Foreign us": "foreign_us",
+    "Host us": "host_us",
+    "Planned host us": "host_planned_us",
+}
+
+
+def label(case: Case) -> str:
+    """Such as "16h 1q 64x4096 skewed": heads, query tokens, batch x context, then whatever is not the default."""
+    shape = case.shape
+    if shape is None:
+        return case.op
+    words = [f"{shape.heads}h {shape.q_len}q {shape.batch}x{shape.kv_len}"]
+    for field in dataclasses.fields(shape):
+        value = getattr(shape, field.name)
+        if field.name != "q_len" and field.default not in (value, dataclasses.MISSING):
+            words.append(value if isinstance(value, str) else f"{field.name}={value}")
+    return " ".join(words)
+
+
+def _cells(case: Case, result: Result) -> dict[str, str]:
+    assert case.shape is not None
+    assert result.us is not None
+    cells = {
+        "Case": label(case),
+        "Kernel": str(result.kernel),
+        "us": f"{result.us:.1f}",
+        "GB/s": f"{case.shape.bytes_moved() / result.us / 1e3:.1f}",
+        "TFLOPS": f"{case.shape.flops() / result.us / 1e6:.3g}",
+    }
+    if result.ratio is not None:
+        cells["Peer"] = f"{result.best_peer}{'*' if result.best_peer_source == 'recorded' else ''}"
+        cells["Peer us"] = f"{result.best_peer_us:.1f}"
+        cells["Ratio"] = f"{result.ratio:.2f}x"
+    return cells | {
+        name: f"{us:.1f}" for name, key in _TIME_COLUMNS.items() if (us := getattr(result, key)) is not None
+    }
+
+
+def _case_table(groups: dict[str, list[tuple[Case, Result]]]) -> Table:
+    rows = {group: [_cells(*outcome) for outcome in outcomes] for group, outcomes in groups.items()}
+    headers = list(dict.fromkeys(name for members in rows.values() for cells in members for name in cells))
+    table = new_table(headers, numeric=("us", "GB/s", "TFLOPS", "Peer us", "Ratio", *_TIME_COLUMNS))
+    for group, members in rows.items():
+        table.add_row(group, style="bold")
+        for cells in members:
+            table.add_row(*(cells.get(name, "") for name in headers))
+    return table
+
+
+def _group_table(groups: dict[str, list[tuple[Case, Result]]]) -> Table:
+    numbers = ("Cases with a peer", "Geometric mean", "Lowest ratio")
+    table = new_table(["Group", *numbers], numeric=numbers)
+    for group, outcomes in groups.items():
+        if ratios := [result.best_peer_us / result.us for _, result in outcomes if result.best_peer_us and result.us]:
+            table.add_row(group, str(len(ratios)), f"{statistics.geometric_mean(ratios):.2f}x", f"{min(ratios):.2f}x")
+    return table
+
+
+def _notes(outcomes: Outcomes) -> Iterator[str]:
+    results = [result for _, result in outcomes]
+    if any(result.best_peer_source == "recorded" for result in results):
+        yield f"* Recorded earlier on an {RECORDED_DEVICE}, not timed in this run."
+    if any(result.us and not result.best_peer for result in results):
+        yield "A case without a ratio has no installed peer that serves it, and no recorded time for this device."
+    for form, count in Counter(form for result in results for form in result.peer_errors or {}).items():
+        yield f"Not timed in {count} of the cases, after failing the check: {form}. --json gives the cause."
+    for reason, count in Counter(result.skipped for result in results if result.skipped).items():
+        yield f"Skipped {count} of the cases: {reason}"
+    for case, result in outcomes:
+        if result.error is not None:
+            yield f"Error in {label(case)}: {result.error}"
+
+
+def print_report(device: str, outcomes: Outcomes) -> None:
+    groups = defaultdict(list)
+    for case, result in outcomes:
+        if result.us is not None:
+            groups[case.group].append((case, result))
+    console = new_console()
+    console.print(device)
+    for table in (_case_table(groups), _group_table(groups)):
+        if table.row_count:
+            console.print(table)
+    for note in _notes(outcomes):
+        console.print(note)

@@ -1,0 +1,128 @@
+"""The `latentia` command and the example, as a user runs them."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import latentia as lt
+from latentia.bench.cases import GPU_CASES, RECORDED_DEVICE, Result, read_cases
+from latentia.bench.runner import with_best_peer
+from latentia.cli import main
+from latentia.cli.report import print_report
+
+LINES = [
+    {"group": "mine", "op": "mla_decode", "heads": 4, "batch": 2, "kv_len": 50, "page_size": 16, "peer_us": 9.5},
+    {"group": "later", "op": "some_new_operator", "rows": 8},
+]
+CPU_KERNELS = [kernel.name for kernel in lt.kernels() if kernel.backend == "cpu" and kernel.available]
+
+
+@pytest.fixture
+def cases(tmp_path):
+    path = tmp_path / "mine.jsonl"
+    path.write_text("".join(json.dumps(line) + "\n" for line in LINES))
+    return str(path)
+
+
+@pytest.fixture
+def bench(cases, capsys):
+    def run(*options):
+        status = main(["bench", "--cases", cases, "--device", "cpu", "--no-peers", *options])
+        return status, *capsys.readouterr()
+
+    return run
+
+
+def python(*arguments):
+    return subprocess.run([sys.executable, *arguments], capture_output=True, text=True, check=True).stdout
+
+
+def test_info_lists_every_device_and_kernel():
+    output = python("-m", "latentia", "info")
+    for name in (lt.__version__, *lt.backends(), *(item.name for item in (*lt.devices(), *lt.kernels()))):
+        assert name in output
+
+
+def test_json_gives_one_line_for_each_line(bench):
+    status, output, _ = bench("--json", "--kernel", CPU_KERNELS[-1], "--splits", "2", "--batch-invariant")
+    timed, skipped = map(json.loads, output.splitlines())
+    device = lt.devices()[0].name
+    assert status == 0
+    assert isinstance(timed.pop("us"), float)
+    assert timed == LINES[0] | {"kernel": CPU_KERNELS[-1], "device": device}
+    assert "some_new_operator" in skipped.pop("skipped")
+    assert skipped == LINES[1] | {"us": None, "kernel": None, "device": device}
+
+
+def test_group_selects_cases(bench):
+    status, output, _ = bench("--json", "--group", "later")
+    assert (status, json.loads(output)["group"]) == (0, "later")
+
+
+def test_the_table_shows_times_and_skipped_cases(bench):
+    status, output, _ = bench()
+    assert status == 0
+    for text in ("4h 1q 2x50 page_size=16", "GB/s", "TFLOPS", "Skipped 1", "no installed peer"):
+        assert text in output
+
+
+def test_the_table_marks_recorded_peers_and_averages_groups(capsys):
+    first, second = read_cases(GPU_CASES)[:2]
+    outcomes = [
+        (case, with_best_peer(case, Result(us=case.line["peer_us"] / ratio, kernel="k", device=RECORDED_DEVICE)))
+        for case, ratio in ((first, 2), (second, 8))
+    ]
+    print_report(RECORDED_DEVICE, outcomes)
+    output = capsys.readouterr().out
+    assert "fa3*" in output
+    assert "* Recorded" in output
+    assert ["dense_small", "2", "4.00x", "2.00x"] in [line.split() for line in output.splitlines()]
+
+
+def test_a_wrong_result_fails_the_command(bench, monkeypatch):
+    monkeypatch.setattr(lt, "mla", lambda *_, out, lse, **__: (out, lse))
+    status, output, _ = bench()
+    assert status == 1
+    assert "Error in 4h 1q 2x50" in output
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--group", "nine"], "the groups are mine, later"),
+        (["--device", "cuda:99"], "the devices here are cpu"),
+        (["--kernel", "fastest"], CPU_KERNELS[0]),
+        (["--splits", "0"], "at least 1"),
+        (["--host-time"], "need a GPU"),
+        (["--cases", "absent.jsonl"], "absent.jsonl: No such file"),
+    ],
+)
+def test_a_bad_option_is_explained_and_nothing_runs(bench, options, message):
+    status, output, errors = bench(*options)
+    assert (status, output) == (2, "")
+    assert message in errors
+
+
+def test_the_cpu_benchmark_needs_no_peer_library(cases):
+    hide_peers = "import sys; sys.modules.update(torch=None, ggml=None); from latentia.cli import main; main()"
+    line = json.loads(python("-c", hide_peers, "bench", "--cases", cases, "--device=cpu", "--group=mine", "--json"))
+    assert line["kernel"] in CPU_KERNELS
+    assert "live_us" not in line
+
+
+@pytest.mark.usefixtures("gpu_memory")
+def test_every_gpu_measurement_is_reported(bench):
+    status, output, _ = bench("--device", "cuda", "--group", "mine", "--json", "--foreign-kernel", "--host-time")
+    line = json.loads(output)
+    assert (status, line["device"]) == (0, lt.devices()[1].name)
+    for key in ("us", "after_foreign_us", "foreign_us", "host_us", "host_planned_us"):
+        assert isinstance(line[key], float)
+
+
+def test_the_example_decodes_and_names_its_kernel():
+    output = python(str(Path(__file__).parents[2] / "examples" / "decode.py"))
+    assert "output error" in output
+    assert any(f"kernel {kernel.name}:" in output for kernel in lt.kernels())
