@@ -172,12 +172,9 @@ def is_on_gpu(tensor: Tensor) -> bool:
 
 
 # With DLPack's C exchange, tvm-ffi gets a tensor, its stream and its allocator without entering Python.
-_DIRECT_TYPE = torch.Tensor if torch is not None and hasattr(torch.Tensor, "__dlpack_c_exchange_api__") else None
+DIRECT_TYPE = torch.Tensor if torch is not None and hasattr(torch.Tensor, "__dlpack_c_exchange_api__") else None
 
 
-def need_no_export(tensors: tuple[Tensor, ...]) -> bool:
-    """Whether each tensor is absent, or can go to the compiled library as it is."""
-    for tensor in tensors:
-        if tensor is not None and (type(tensor) is not _DIRECT_TYPE or tensor.requires_grad):
-            return False
-    return True
+def contiguous_like(tensor: Tensor) -> Tensor:
+    """For a tensor of DIRECT_TYPE."""
+    return torch.empty_like(tensor, memory_format=torch.contiguous_format)

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 from latentia._cache import LatentCache
 from latentia._call import Call, result_dtype, stream_handle
-from latentia._frameworks import Tensor, need_no_export
+from latentia._frameworks import DIRECT_TYPE, Tensor, contiguous_like
 from latentia._native import library, rows_from
 
 Window: TypeAlias = int | tuple[int | None, int | None] | None
@@ -22,6 +22,7 @@ _INPUTS = (
     "q_offsets",
     "sink_logits",
 )
+_TENSORS = len(_INPUTS) + 3  # and workspace, out and lse
 _native_mla = library.mla
 
 
@@ -67,30 +68,43 @@ def mla(
     query tokens. `out` is shaped like `q_latent`, and `lse` is fp32 without the last dimension.
     docs/api.md describes every option.
     """
-    tensors, options = _native_arguments(
+    # Plain PyTorch tensors go straight to the library, which allocates lse and workspace on PyTorch's current stream.
+    direct = type(q_latent) is DIRECT_TYPE and out_dtype is None
+    if stream is not None:
+        direct = direct and out is not None and lse is not None and workspace is not None
+    elif direct and out is None:
+        out = contiguous_like(q_latent)
+    arguments = _native_arguments(
         q_latent, q_rope, cache, page_table, kv_lengths, kv_starts, q_offsets, sink_logits, workspace, out, lse,
         scale, causal, window, sink_tokens, lse_includes_sink, align, max_q_len, batch_invariant, kernel, splits, plan,
+        stream,
     )  # fmt: skip
-
-    # An engine's call goes straight to the library, which can allocate lse and workspace on PyTorch's current stream.
-    can_allocate = stream is None or (lse is not None and workspace is not None)
-    if out is not None and out_dtype is None and can_allocate and need_no_export(tensors):
+    if (
+        direct
+        and type(out) is DIRECT_TYPE
+        and not (q_latent.requires_grad or out.requires_grad or getattr(q_rope, "requires_grad", False))
+        and (sink_logits is None or not getattr(sink_logits, "requires_grad", False))
+        and (lse is None or (type(lse) is DIRECT_TYPE and not lse.requires_grad))
+        and (workspace is None or type(workspace) is DIRECT_TYPE)
+    ):
         try:
-            new_lse = _native_mla(*tensors, *options, None if stream is None else stream_handle(stream))
-        except (BufferError, RuntimeError):
-            _converted(Call("q_latent", q_latent, None), tensors)  # names the tensor, if PyTorch would not lend one
+            new_lse = _native_mla(*arguments)
+            return out, new_lse if lse is None else lse
+        except BufferError:
+            pass  # an input of another framework needs converting; nothing has run yet
+        except RuntimeError:
+            _converted(Call("q_latent", q_latent, None), arguments)  # names the tensor, if PyTorch would not lend one
             raise
-        return out, new_lse if lse is None else lse
 
     with Call("q_latent", q_latent, stream) as call:
-        *inputs, native_out, native_lse = _converted(call, tensors)
+        inputs, native_out, native_lse, options = _converted(call, arguments)
         dtype = result_dtype(inputs[0], native_out, out_dtype)
         if out is None or lse is None:
-            library.plan_mla(None, *inputs, native_out, native_lse, *options, call.stream)  # check, then allocate
+            library.plan_mla(None, *inputs, native_out, native_lse, *options)  # check first, then allocate
             shape = tuple(inputs[0].shape)
             out, native_out = call.result("out", out, shape, dtype)
             lse, native_lse = call.result("lse", lse, shape[:-1], "float32")
-        _native_mla(*inputs, native_out, native_lse, *options, call.stream)
+        _native_mla(*inputs, native_out, native_lse, *options)
     return out, lse
 
 
@@ -102,14 +116,14 @@ def plan_mla(
     if unknown := options.keys() - defaults.keys() - {"scale"}:
         raise TypeError(f"plan_mla() got an unexpected keyword argument {unknown.pop()!r}")
     options = {"scale": None} | defaults | options
-    out_dtype, stream = options.pop("out_dtype"), options.pop("stream")
-    tensors, scalars = _native_arguments(q_latent, q_rope, cache, page_table, kv_lengths, **options)
-    call = Call("q_latent", q_latent, stream)
-    *inputs, out, lse = _converted(call, tensors)
+    out_dtype = options.pop("out_dtype")
+    arguments = _native_arguments(q_latent, q_rope, cache, page_table, kv_lengths, **options)
+    call = Call("q_latent", q_latent, options["stream"])
+    inputs, out, lse, scalars = _converted(call, arguments)
     dtype = result_dtype(inputs[0], out, out_dtype)
     if out is None and out_dtype is not None:
         _, out = call.result("out", None, tuple(inputs[0].shape), dtype)
-    [(kernel, workspace_bytes)] = rows_from(library.plan_mla, *inputs, out, lse, *scalars, call.stream)
+    [(kernel, workspace_bytes)] = rows_from(library.plan_mla, *inputs, out, lse, *scalars)
     return MlaPlan(kernel, workspace_bytes)
 
 
@@ -118,8 +132,9 @@ def _native_arguments(
     kv_starts: Tensor, q_offsets: Tensor, sink_logits: Tensor, workspace: Tensor, out: Tensor, lse: Tensor,
     scale: float, causal: bool, window: Window, sink_tokens: int, lse_includes_sink: bool, align: str,
     max_q_len: int | None, batch_invariant: bool, kernel: str | None, splits: int | None, plan: MlaPlan | None,
-) -> tuple[tuple[Tensor, ...], tuple[Any, ...]]:  # fmt: skip
-    """The tensors and the options, in the order in which the compiled library reads them."""
+    stream: Any,
+) -> tuple[Any, ...]:  # fmt: skip
+    """The tensors, the options and the stream, in the order in which the compiled library reads them."""
     if not isinstance(cache, LatentCache):
         raise TypeError(f"cache is of type {type(cache).__name__}; it must be a LatentCache")
     if plan is not None and not isinstance(plan, MlaPlan):
@@ -129,10 +144,11 @@ def _native_arguments(
         raise ValueError(f"align is {align!r}; it must be 'bottom_right' or 'top_left'")
     left, right = (None, None) if window is None else _window_sides(window)
     return (
-        (q_latent, q_rope, cache.data, cache.rope, page_table, kv_lengths, kv_starts, q_offsets, sink_logits,
-         workspace, out, lse),
-        (cache.rope_dim, scale, causal, left, right, sink_tokens, lse_includes_sink, top_left, max_q_len,
-         batch_invariant, kernel, splits, None if plan is None else plan.kernel),
+        q_latent, q_rope, cache.data, cache.rope, page_table, kv_lengths, kv_starts, q_offsets, sink_logits,
+        workspace, out, lse,
+        cache.rope_dim, scale, causal, left, right, sink_tokens, lse_includes_sink, top_left, max_q_len,
+        batch_invariant, kernel, splits, None if plan is None else plan.kernel,
+        None if stream is None else stream_handle(stream),
     )  # fmt: skip
 
 
@@ -148,7 +164,8 @@ def _window_sides(window: Any) -> tuple[int | None, int | None]:
     return int(window) - 1, 0
 
 
-def _converted(call: Call, tensors: tuple[Tensor, ...]) -> list[Tensor]:
-    *inputs, workspace, out, lse = tensors
-    written = call.write("workspace", workspace), call.write("out", out), call.write("lse", lse)
-    return [*map(call.read, _INPUTS, inputs), *written]
+def _converted(call: Call, arguments: tuple[Any, ...]) -> tuple[list[Tensor], Tensor, Tensor, tuple[Any, ...]]:
+    """The native arguments of a call in any framework: those before out, out, lse, and those after."""
+    *inputs, workspace, out, lse = arguments[:_TENSORS]
+    before = [*map(call.read, _INPUTS, inputs), call.write("workspace", workspace)]
+    return before, call.write("out", out), call.write("lse", lse), (*arguments[_TENSORS:-1], call.stream)

@@ -1,0 +1,85 @@
+# Every target sets up what it needs in .venv and build/. See docs/install.md.
+PYTHON ?= python3
+VENV ?= .venv
+BUILD ?= build
+LATENTIA_CUDA ?= AUTO
+LATENTIA_WERROR ?= OFF
+JOBS ?= $(shell nproc)
+
+export PATH := $(abspath $(VENV))/bin:$(PATH)
+export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
+export PIP_DISABLE_PIP_VERSION_CHECK := 1
+
+PIP_INSTALL := $(VENV)/bin/python -m pip install --quiet
+HAS_GPU := $(shell nvidia-smi --list-gpus >/dev/null 2>&1 && echo yes)
+PREFIX_FOR_EXAMPLE := $(abspath $(BUILD))/prefix
+
+SOURCES := $(shell find include src tests examples -name '*.h' -o -name '*.cpp' -o -name '*.cuh' -o -name '*.cu')
+
+# $(call install,extras,build folder,pip options): an editable install that keeps its build folder.
+install = $(PIP_INSTALL) --no-build-isolation --editable '.$(1)' --config-settings=build-dir=$(BUILD)/$(2) $(3)
+define_cmake = --config-settings=cmake.define.$(1)
+
+.PHONY: demo install build test lint format wheel clean
+.NOTPARALLEL:
+
+demo: install
+	$(if $(HAS_GPU),$(PIP_INSTALL) 'torch>=2.10')
+	$(VENV)/bin/python examples/decode.py
+
+# Only what this machine can run: the GPU kernels need a GPU as well as nvcc.
+install: $(VENV)/.build-tools
+	@echo "Building Latentia for $(if $(HAS_GPU),the GPU and )the CPU"
+	$(call install,,install,$(call define_cmake,LATENTIA_CUDA=$(if $(HAS_GPU),$(LATENTIA_CUDA),OFF)))
+
+# Everything, compiled once: the Python package, the C++ library and its tests.
+build: $(VENV)/.build-tools
+	@echo "Building Latentia and its tests"
+	$(call install,[test],all,$(foreach setting,\
+	  LATENTIA_CUDA=$(LATENTIA_CUDA) LATENTIA_WERROR=$(LATENTIA_WERROR) LATENTIA_TESTS=ON,$(call define_cmake,$(setting))))
+	cmake --build $(BUILD)/all
+
+test: build
+	ctest --test-dir $(BUILD)/all --output-on-failure --no-tests=error
+	cmake --install $(BUILD)/all --prefix $(PREFIX_FOR_EXAMPLE)
+	cmake -S examples/cpp -B $(BUILD)/example -G Ninja -DCMAKE_PREFIX_PATH=$(PREFIX_FOR_EXAMPLE)
+	cmake --build $(BUILD)/example
+	$(BUILD)/example/decode
+	pytest
+
+lint: $(VENV)/.lint-tools
+	clang-format --dry-run --Werror $(SOURCES)
+	ruff format --check
+	ruff check
+	mypy
+	cmake -S . -B $(BUILD)/lint -G Ninja -DLATENTIA_CUDA=$(LATENTIA_CUDA) -DLATENTIA_PYTHON=ON -DLATENTIA_TESTS=ON
+	grep -o '"file": ".*\.cpp"' $(BUILD)/lint/compile_commands.json | cut -d '"' -f 4 | sort -u \
+	  | xargs -P $(JOBS) -n 1 clang-tidy --quiet -p $(BUILD)/lint
+	clang-tidy --quiet examples/cpp/*.cpp -- -std=c++20 -Iinclude -isystem "$$(tvm-ffi-config --dlpack-includedir)"
+
+format: $(VENV)/.lint-tools
+	clang-format -i $(SOURCES)
+	ruff format
+
+wheel: $(VENV)/.build-tools
+	LATENTIA_CUDA=$(LATENTIA_CUDA) $(VENV)/bin/python -m pip wheel --no-build-isolation --no-deps --wheel-dir dist .
+
+clean:
+	rm -rf $(BUILD) dist
+
+# $(call listed,key): a list of requirements from pyproject.toml, one a line.
+listed = $(VENV)/bin/python -c 'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))$(1), sep="\n")'
+
+$(VENV)/bin/python:
+	$(PYTHON) -m venv $(VENV)
+
+# The build only reads CUTLASS's headers, so the requirements of its Python package are left out.
+$(VENV)/.build-tools: pyproject.toml | $(VENV)/bin/python
+	$(PIP_INSTALL) cmake ninja scikit-build-core
+	$(call listed,["build-system"]["requires"]) | $(PIP_INSTALL) --no-deps --requirement /dev/stdin
+	touch $@
+
+$(VENV)/.lint-tools: $(VENV)/.build-tools
+	{ $(call listed,["project"]["dependencies"]); $(call listed,["project"]["optional-dependencies"]["lint"]); } \
+	  | $(PIP_INSTALL) --requirement /dev/stdin
+	touch $@
