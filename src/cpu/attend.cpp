@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <array>
 
+#include "cpu/prefetch.h"
+
 namespace latentia::cpu {
 namespace {
 

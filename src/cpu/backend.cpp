@@ -4,6 +4,7 @@
 #include <omp.h>
 
 #include <array>
+#include <cstddef>
 #include <string>
 #include <string_view>
 

@@ -26,7 +26,7 @@ struct KeyTile {
   int count = 0;
 };
 
-// A block of query rows on its way through the keys. Every array is aligned to a cache line.
+// A block of query rows on its way through the keys.
 struct RowBlock {
   int rows = 0;
   int latent_width = 0;  // padded

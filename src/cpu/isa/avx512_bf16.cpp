@@ -1,4 +1,4 @@
-// AVX-512 with the bf16 dot product for scores. Weights stay in fp32: the instruction would have them rounded.
+// AVX-512 with the bf16 dot product for scores. Values use fp32, which spares rounding the weights.
 #ifdef __x86_64__
 #define LATENTIA_ISA avx512_bf16
 #define LATENTIA_FEATURES "avx512f,avx512bw,avx512bf16,fma"

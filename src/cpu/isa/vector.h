@@ -42,6 +42,7 @@ inline Floats in_register(Floats vector) {
   return vector;
 }
 
+// Subtracting zero, unlike adding it, is no operation at all.
 inline Floats splat(float value) { return value - Floats{}; }
 
 }  // namespace latentia::cpu::LATENTIA_ISA

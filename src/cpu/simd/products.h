@@ -17,8 +17,6 @@
 LATENTIA_BEGIN_TARGET
 namespace latentia::cpu::LATENTIA_ISA {
 
-// NOLINTBEGIN(modernize-avoid-c-arrays): as a template argument a vector type may lose its attributes.
-
 inline constexpr int kGroupRows = 6;
 
 // As many columns as leave registers for the operands.
@@ -152,8 +150,6 @@ inline void accumulate(const RowBlock& block, const KeyTile& tile, core::Dtype k
     });
   });
 }
-
-// NOLINTEND(modernize-avoid-c-arrays)
 
 }  // namespace latentia::cpu::LATENTIA_ISA
 LATENTIA_END_TARGET
