@@ -1,7 +1,6 @@
 // Views of the caller's tensors, as kernels see them. Every stride is in bytes and 64 bits wide.
 #pragma once
 
-#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 
@@ -39,7 +38,7 @@ struct Indices {
   // The value as an int. One that does not fit stays out of every valid range instead of wrapping into it.
   LATENTIA_HD int saturated(std::int64_t index) const {
     if (!is_64_bit) return read<std::int32_t>(index);
-    return static_cast<int>(std::clamp<std::int64_t>(read<std::int64_t>(index), -1, INT32_MAX));
+    return static_cast<int>(clamped<std::int64_t>(read<std::int64_t>(index), -1, INT32_MAX));
   }
 
  private:

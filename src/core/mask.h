@@ -1,8 +1,9 @@
 // Which keys a query sees: one definition, and the tiles derived from it.
 #pragma once
 
-#include <algorithm>
+#include <cstdint>
 
+#include "core/divisor.h"
 #include "core/portable.h"
 
 namespace latentia::core {
@@ -18,6 +19,14 @@ struct KeySet {
   LATENTIA_HD constexpr bool contains(int key) const { return sinks.contains(key) || window.contains(key); }
   // True only if every key is in the set. A range that needs both parts to cover it reports false.
   LATENTIA_HD constexpr bool covers(Range keys) const { return sinks.covers(keys) || window.covers(keys); }
+
+  // Bit i is set if the set contains first + i.
+  LATENTIA_HD constexpr std::uint64_t bits_from(int first) const {
+    const auto below = [first](int key) {
+      return key - first >= 64 ? ~std::uint64_t{0} : (std::uint64_t{1} << larger(key - first, 0)) - 1;
+    };
+    return (below(sinks.end) & ~below(sinks.begin)) | (below(window.end) & ~below(window.begin));
+  }
 };
 
 // One request's extent: its keys, after any left padding, and its number of query tokens.
@@ -36,9 +45,9 @@ struct Mask {
   LATENTIA_HD constexpr KeySet visible(Sequence sequence, int query) const {
     const Range keys = sequence.keys;
     const int own = query + (align_top_left ? keys.begin : keys.end - sequence.queries);
-    const int limit = causal ? std::min(keys.end, own + 1) : keys.end;
-    return {.sinks = {keys.begin, std::min(limit, keys.begin + sink_tokens)},
-            .window = {std::max(keys.begin, own - left), std::min(limit, own + right + 1)}};
+    const int limit = causal ? smaller(keys.end, own + 1) : keys.end;
+    return {.sinks = {keys.begin, smaller(limit, keys.begin + sink_tokens)},
+            .window = {larger(keys.begin, own - left), smaller(limit, own + right + 1)}};
   }
 
   // Every edge moves forward with the query, so a run of queries is described by its first and its last.
@@ -55,37 +64,33 @@ struct Mask {
   }
 };
 
-// The tiles of kKeys positions that hold a key of a set, numbered from 0 in order and without the gap between its
-// parts.
-template <int kKeys>
+// The tiles that hold a key of a set, numbered from 0 in order and without the gap between its parts.
 class KeyTiles {
  public:
   constexpr KeyTiles() = default;
 
-  LATENTIA_HD constexpr explicit KeyTiles(const KeySet& keys) {
+  LATENTIA_HD constexpr KeyTiles(const KeySet& keys, Divisor tile_keys) : tile_keys_(tile_keys.value()) {
+    const auto tiles_of = [tile_keys](Range part) {
+      return part.empty() ? Range{} : Range{tile_keys.quotient(part.begin), tile_keys.quotient(part.end - 1) + 1};
+    };
     const Range sinks = tiles_of(keys.sinks);
     const Range window = tiles_of(keys.window);
-    const int window_begin = std::max(window.begin, sinks.end);
+    const int window_begin = larger(window.begin, sinks.end);
     first_sink_tile_ = sinks.begin;
     sink_tiles_ = sinks.size();
     window_shift_ = window_begin - sink_tiles_;
-    count_ = sink_tiles_ + std::max(window.end - window_begin, 0);
+    count_ = sink_tiles_ + larger(window.end - window_begin, 0);
   }
 
   LATENTIA_HD constexpr int count() const { return count_; }
 
   LATENTIA_HD constexpr Range keys(int tile) const {
-    const int first = (tile + (tile < sink_tiles_ ? first_sink_tile_ : window_shift_)) * kKeys;
-    return {first, first + kKeys};
+    const int first = (tile + (tile < sink_tiles_ ? first_sink_tile_ : window_shift_)) * tile_keys_;
+    return {first, first + tile_keys_};
   }
 
  private:
-  LATENTIA_HD static constexpr Range tiles_of(Range keys) {
-    if (keys.empty()) return {};
-    return {static_cast<int>(static_cast<unsigned>(keys.begin) / kKeys),
-            static_cast<int>(ceil_div<unsigned>(keys.end, kKeys))};
-  }
-
+  int tile_keys_ = 0;
   int first_sink_tile_ = 0;
   int sink_tiles_ = 0;
   int window_shift_ = 0;

@@ -15,6 +15,22 @@ namespace latentia::core {
 inline constexpr float kInf = std::numeric_limits<float>::infinity();
 inline constexpr float kNaN = std::numeric_limits<float>::quiet_NaN();
 
+// std::min, max and clamp return references, which can force their arguments into a GPU's local memory.
+template <class T>
+LATENTIA_HD constexpr T smaller(T a, T b) {
+  return b < a ? b : a;
+}
+
+template <class T>
+LATENTIA_HD constexpr T larger(T a, T b) {
+  return a < b ? b : a;
+}
+
+template <class T>
+LATENTIA_HD constexpr T clamped(T value, T low, T high) {
+  return smaller(larger(value, low), high);
+}
+
 template <class T>
 LATENTIA_HD constexpr T ceil_div(T value, T divisor) {
   return (value + divisor - 1) / divisor;

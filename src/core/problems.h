@@ -1,7 +1,6 @@
 // Checked descriptions of each operation: what the runtime hands to a back end.
 #pragma once
 
-#include <algorithm>
 #include <cstdint>
 #include <span>
 
@@ -41,17 +40,12 @@ struct MlaProblem {
 
   LATENTIA_HD Request request(int index) const {
     const Range keys{kv_starts ? kv_starts.saturated(index) : 0, kv_lengths.saturated(index)};
-    Request request{.sequence = {.keys = keys, .queries = max_q_len},
-                    .valid = keys.begin >= 0 && keys.end >= 0 && keys.end <= page_table.capacity};
-    if (q_offsets) {
-      const Range given{q_offsets.saturated(index), q_offsets.saturated(index + 1)};
-      request.first_token = std::clamp(given.begin, 0, tokens);
-      request.sequence.queries =
-          std::min(std::clamp(given.end, request.first_token, tokens) - request.first_token, max_q_len);
-      request.valid &= given.begin == request.first_token && given.end == given.begin + request.sequence.queries;
-    }
-    if (!request.valid || keys.empty()) request.sequence.keys = {};
-    return request;
+    const Range given = q_offsets ? Range{q_offsets.saturated(index), q_offsets.saturated(index + 1)} : Range{0, max_q_len};
+    const int first_token = clamped(given.begin, 0, tokens);
+    const int queries = smaller(clamped(given.end, first_token, tokens) - first_token, max_q_len);
+    const bool valid = keys.begin >= 0 && keys.end >= 0 && keys.end <= page_table.capacity &&
+                       given.begin == first_token && given.end == first_token + queries;
+    return {{valid && !keys.empty() ? keys : Range{}, queries}, first_token, valid};
   }
 };
 

@@ -36,7 +36,7 @@ std::vector<Block> make_blocks(const core::MlaProblem& problem) {
       const core::Range rows = even_share(request.sequence.queries * problem.heads, block, count);
       const core::Range queries{rows.begin / problem.heads, (rows.end - 1) / problem.heads + 1};
       const core::KeySet keys = problem.mask.visible_to_any(request.sequence, queries);
-      blocks.push_back({index, request, rows, queries, keys, core::KeyTiles<kTileKeys>(keys)});
+      blocks.push_back({index, request, rows, queries, keys, core::KeyTiles(keys, core::Divisor(kTileKeys))});
     }
   }
   return blocks;

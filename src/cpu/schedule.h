@@ -22,7 +22,7 @@ struct Block {
   core::Range rows;
   core::Range queries;  // the tokens that the rows belong to
   core::KeySet keys;    // those that any of the rows sees
-  core::KeyTiles<kTileKeys> tiles;
+  core::KeyTiles tiles;
   int splits = 1;
 
   core::Range tiles_of_split(int split) const;
