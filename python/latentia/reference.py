@@ -218,7 +218,7 @@ class Expected:
 
 
 def _limits(dtype: DTypeLike) -> Any:
-    return ml_dtypes.finfo(dtype)
+    return ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
 
 
 def expect_mla(q_latent: Array, *arguments: Any, **options: Any) -> Expected:

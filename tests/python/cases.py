@@ -1,0 +1,160 @@
+"""Attention problems as NumPy arrays: random ones, and probes whose answers are known by hand."""
+
+import dataclasses
+import functools
+import math
+
+import ml_dtypes
+import numpy as np
+from memory import BF16, FP32
+
+from latentia import reference
+
+DEEPSEEK_SCALE = 192**-0.5
+PROBE_SCALE = 1 / 8
+WIDTHS = ((512, 64), (512, 0), (256, 64), (256, 32))
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Case:
+    """A batch of requests. Its pages are shuffled, and every slot that no query sees holds `garbage`."""
+
+    queries: list  # [tokens, heads, row] for each request
+    keys: list  # [length, row] for each request, left padding included
+    options: dict  # of lt.mla and the reference alike
+    latent_dim: int = 512
+    page_size: int = 64
+    ragged: bool = False
+    capacity: int = 0  # reserves pages and table entries for this length, so that two cases can share tensors
+    garbage: float = math.nan
+    unused_entry: int = -1
+
+    def but(self, **changes):
+        """A copy with other fields or options."""
+        fields = {field.name: changes.pop(field.name) for field in dataclasses.fields(self) if field.name in changes}
+        return dataclasses.replace(self, options=self.options | changes, **fields)
+
+    def select(self, requests):
+        """A batch of some of these requests, packed if their query lengths differ."""
+        queries = [self.queries[request] for request in requests]
+        starts = self.options.get("kv_starts")
+        return self.but(
+            queries=queries,
+            keys=[self.keys[request] for request in requests],
+            ragged=len({len(tokens) for tokens in queries}) > 1,
+            kv_starts=None if starts is None else starts[list(requests)],
+        )
+
+    def rows_of(self, request, result):
+        """One request's part of `(out, lse)`."""
+        rows = slice(*self.q_offsets[request : request + 2]) if self.ragged else request
+        return tuple(array[rows] for array in result)
+
+    def split(self, rows):
+        """The latent part and the rotary part, which is None if it has no width."""
+        return rows[..., : self.latent_dim], rows[..., self.latent_dim :] if self.rope_dim else None
+
+    @property
+    def rope_dim(self):
+        return self.queries[0].shape[-1] - self.latent_dim
+
+    @property
+    def kv_lengths(self):
+        return np.array([len(keys) for keys in self.keys], np.int32)
+
+    @functools.cached_property
+    def q(self):
+        return np.concatenate(self.queries) if self.ragged else np.stack(self.queries)
+
+    @functools.cached_property
+    def q_offsets(self):
+        return np.cumsum([0, *map(len, self.queries)], dtype=np.int32)
+
+    @property
+    def all_options(self):
+        packing = {"q_offsets": self.q_offsets, "max_q_len": max(map(len, self.queries))} if self.ragged else {}
+        return packing | self.options
+
+    @functools.cached_property
+    def page_table(self):
+        entries = -(-self.kv_lengths // self.page_size)
+        live = np.arange(max(entries.max(), -(-self.capacity // self.page_size)) + 1) < entries[:, None]
+        table = np.full(live.shape, self.unused_entry, np.int32)
+        table[live] = 1 + np.random.default_rng(entries.sum()).permutation(entries.sum())
+        return table
+
+    @functools.cached_property
+    def pool(self):
+        """The first page and the last are free."""
+        pages = 2 + (-(-np.maximum(self.kv_lengths, self.capacity) // self.page_size)).sum()
+        pool = np.full((pages, self.page_size, self.q.shape[-1]), self.keys[0].dtype.type(self.garbage))
+        for request, keys in enumerate(self.keys):
+            seen = np.flatnonzero(self.visible(request).any(axis=0))
+            pool[self.page_table[request, seen // self.page_size], seen % self.page_size] = keys[seen]
+        return pool
+
+    def visible(self, request):
+        mask = {name: self.options[name] for name in self.options.keys() & {"causal", "window", "sink_tokens", "align"}}
+        starts = self.options.get("kv_starts")
+        start = 0 if starts is None else starts[request]
+        return reference.visible_keys(len(self.queries[request]), len(self.keys[request]), start=start, **mask)
+
+    @property
+    def reference_arguments(self):
+        return *self.split(self.q), *self.split(self.pool), self.page_table, self.kv_lengths
+
+    @functools.cached_property
+    def expected(self):
+        return reference.expect_mla(*self.reference_arguments, **self.all_options)
+
+
+def normal(generator, shape, dtype):
+    return generator.standard_normal(shape, np.float32).astype(dtype)
+
+
+def _per_request(tokens, batch):
+    return tokens if isinstance(tokens, tuple) else (tokens,) * batch
+
+
+# The kernels take turns at each case, so a short memory is enough to share its reference result between them.
+@functools.lru_cache(maxsize=20)
+def random_case(lengths, heads=16, tokens=1, *, widths=(512, 64), dtype=BF16, sinks=None, starts=None, **changes):
+    """Unit normal values. A tuple of `tokens` makes the queries ragged; `sinks` is the sink logits' dtype."""
+    generator = np.random.default_rng([heads, *lengths])
+    row = sum(widths)
+    return Case(
+        queries=[normal(generator, (count, heads, row), dtype) for count in _per_request(tokens, len(lengths))],
+        keys=[normal(generator, (length, row), dtype) for length in lengths],
+        options={
+            "scale": DEEPSEEK_SCALE,
+            "sink_logits": None if sinks is None else generator.uniform(0, 8, heads).astype(sinks),
+            "kv_starts": None if starts is None else np.array(starts, np.int32),
+        },
+        latent_dim=widths[0],
+        ragged=isinstance(tokens, tuple),
+    ).but(**changes)
+
+
+def probe(values, heads=3, tokens=1, *, logits=None, dtype=BF16, **changes):
+    """Key j of request r has the value `values[r][j]`, a number or a whole row, and the logit `logits[r][j]` or 0.
+
+    The logits come from one rotary channel, which leaves the values free.
+    """
+    queries = [np.zeros((count, heads, 576), dtype) for count in _per_request(tokens, len(values))]
+    keys = [np.zeros((len(request), 576), dtype) for request in values]
+    for request, rows in enumerate(keys):
+        given = np.asarray(values[request], FP32).astype(dtype)
+        rows[:, :512] = given if given.ndim == 2 else given[:, None]
+        if logits is not None:
+            queries[request][..., 512] = 1 / PROBE_SCALE
+            rows[:, 512] = logits[request]
+    return Case(queries, keys, {"scale": PROBE_SCALE}, ragged=isinstance(tokens, tuple)).but(**changes)
+
+
+def assert_rows(result, values, lses):
+    """Every channel of a row holds its one of `values`, to within a unit in the last place. Both broadcast."""
+    out, lse = result
+    expected = np.broadcast_to(values, lse.shape)[..., None]
+    tolerance = max(float(ml_dtypes.finfo(out.dtype).eps), 1e-5)
+    np.testing.assert_allclose(out.astype(FP32), np.broadcast_to(expected, out.shape), rtol=tolerance)
+    np.testing.assert_allclose(lse, np.broadcast_to(lses, lse.shape), rtol=2e-6, atol=1e-5)

@@ -1,0 +1,89 @@
+"""Runs each test on every kernel (the `target` fixture), or in every kind of memory (the `memory` fixture).
+
+`-k sm90` selects all that runs on a Hopper card. Kernels that cannot run on this machine report as skipped.
+"""
+
+import os
+
+# The reference's matrix products are small; a pool of threads in every pytest-xdist worker would only slow them.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+# JAX would otherwise reserve most of the GPU's memory.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+import pytest
+
+pytest.register_assert_rewrite("calls", "cases", "memory")
+
+from calls import Target  # noqa: E402
+from memory import NumpyMemory, TorchMemory  # noqa: E402
+
+import latentia as lt  # noqa: E402
+
+GPU = next((device for device in lt.devices() if device.backend == "cuda"), None)
+GPU_ID = f"cuda_sm{GPU.compute_capability}" if GPU else "cuda"
+NO_GPU = "there is no GPU" if "cuda" in lt.backends() else "this build has no CUDA back end"
+ON_GPU = [pytest.mark.gpu, pytest.mark.skipif(GPU is None, reason=NO_GPU)]
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "gpu: runs on a GPU")
+    config.addinivalue_line("markers", "gigabytes: reserves about 9 GB, of which it touches little")
+    config.addinivalue_line("markers", "sanitizer: small cases that reach every path, for compute-sanitizer")
+
+
+def targets(backend):
+    """Each kernel of a back end by name, and automatic selection. Only the second takes PyTorch tensors on the CPU."""
+    on_gpu = backend == "cuda"
+    marks = ON_GPU if on_gpu else []
+    for kernel in lt.kernels():
+        if (kernel.operator, kernel.backend) == ("mla", backend):
+            skip = pytest.mark.skipif(not kernel.available, reason=f"{kernel.name} cannot run on this machine")
+            yield pytest.param((kernel.name, "torch_cuda" if on_gpu else "numpy"), id=kernel.name, marks=[*marks, skip])
+    yield pytest.param((None, f"torch_{backend}"), id=f"{GPU_ID if on_gpu else 'torch_cpu'}_automatic", marks=marks)
+
+
+GPU_MEMORY = pytest.param("torch_cuda", id=GPU_ID, marks=ON_GPU)
+PARAMETERS = {
+    "target": [*targets("cpu"), *targets("cuda")],
+    "cpu_target": [*targets("cpu")],
+    "gpu_target": [*targets("cuda")],
+    "memory": ["numpy", "torch_cpu", GPU_MEMORY],
+    "gpu_memory": [GPU_MEMORY],
+}
+
+
+# Coming last makes the kernel vary fastest, so that neighbouring tests share a cached case.
+@pytest.hookimpl(trylast=True)
+def pytest_generate_tests(metafunc):
+    for fixture in PARAMETERS.keys() & metafunc.fixturenames:
+        metafunc.parametrize(fixture, PARAMETERS[fixture], indirect=True)
+
+
+def open_memory(request, library):
+    if library == "numpy":
+        memory = NumpyMemory()
+    else:
+        torch = pytest.importorskip("torch")
+        if library == "torch_cuda" and not torch.cuda.is_available():
+            pytest.skip("this PyTorch cannot use the GPU")
+        memory = TorchMemory(torch, "cuda:0" if library == "torch_cuda" else "cpu")
+        if request.node.get_closest_marker("gigabytes"):
+            request.addfinalizer(torch.cuda.empty_cache)  # other workers share the card
+    request.addfinalizer(memory.release)
+    return memory
+
+
+def _memory(request):
+    return open_memory(request, request.param)
+
+
+def _target(request):
+    kernel, library = request.param
+    return Target(kernel, open_memory(request, library))
+
+
+memory = pytest.fixture(_memory, name="memory")
+gpu_memory = pytest.fixture(_memory, name="gpu_memory")
+target = pytest.fixture(_target, name="target")
+cpu_target = pytest.fixture(_target, name="cpu_target")
+gpu_target = pytest.fixture(_target, name="gpu_target")

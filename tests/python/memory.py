@@ -1,0 +1,139 @@
+"""Tensors for tests, in NumPy or PyTorch, each inside a larger buffer whose other bytes must stay untouched."""
+
+import math
+import os
+
+import ml_dtypes
+import numpy as np
+
+BF16, FP16, FP32 = np.dtype(ml_dtypes.bfloat16), np.dtype(np.float16), np.dtype(np.float32)
+
+POISON = 0xFF  # NaN in every floating-point type, and -1 in every index type
+ALIGNMENT = 256
+# compute-sanitizer is run with PyTorch's allocator off, and finds stray reads only if buffers have their exact size.
+GUARD_BYTES = 0 if os.environ.get("PYTORCH_NO_CUDA_MEMORY_CACHING") else 4096
+GAP = 8  # elements; keeps rows aligned to 16 bytes
+
+
+def bits(values):
+    return values.view(f"i{values.dtype.itemsize}")
+
+
+def assert_same_bits(actual, expected):
+    """Compares two sequences of arrays, such as two `(out, lse)` pairs."""
+    for one, other in zip(actual, expected, strict=True):
+        assert (one.shape, one.dtype) == (other.shape, other.dtype)
+        assert np.array_equal(bits(one), bits(other)), f"they differ at {np.argwhere(bits(one) != bits(other))[:4]}"
+
+
+def strides_of(shape, layout):
+    """Strides in elements. "padded" leaves a gap after every dimension; "transposed" reverses all but the last."""
+    last = len(shape) - 1
+    inner_to_outer = [last, *range(last)] if layout == "transposed" else range(last, -1, -1)
+    strides, step = [0] * len(shape), 1
+    for axis in inner_to_outer:
+        strides[axis] = step
+        step = step * max(shape[axis], 1) + (GAP if layout == "padded" else 0)
+    return strides
+
+
+class Memory:
+    """Hands out guarded tensors. Subclasses supply the few operations that differ between array libraries."""
+
+    on_gpu = False
+
+    def __init__(self):
+        self._buffers = []
+
+    @property
+    def checks_values(self):
+        """Whether the library raises for an index that is out of range, as opposed to returning NaN."""
+        return not self.on_gpu or os.environ.get("LATENTIA_CHECK") == "1"
+
+    def blank(self, shape, dtype, layout="packed", shift=0):
+        """A tensor of NaN (or -1), starting `shift` elements after an aligned address."""
+        dtype = np.dtype(dtype)
+        strides = strides_of(shape, layout)
+        last_element = sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+        span = last_element + 1 if math.prod(shape) else 1
+        first = GUARD_BYTES // dtype.itemsize + shift
+        buffer = self.uninitialised(((first + span) * dtype.itemsize + GUARD_BYTES,), np.uint8)
+        buffer[...] = POISON
+        self._buffers.append((buffer, self._view(buffer, f"i{dtype.itemsize}", shape, strides, first)))
+        return self._view(buffer, dtype, shape, strides, first)
+
+    def put(self, values, layout="packed", shift=0):
+        if values is None:
+            return None
+        tensor = self.blank(values.shape, values.dtype, layout, shift)
+        self.write(tensor, values)
+        return tensor
+
+    def put_broadcast(self, values, shape):
+        """A tensor whose new or stretched dimensions have a stride of 0."""
+        tensor = self.put(values)
+        return np.broadcast_to(tensor, shape) if isinstance(tensor, np.ndarray) else tensor.expand(shape)
+
+    def get_all(self, tensors):
+        return tuple(self.get(tensor) for tensor in tensors)
+
+    def release(self):
+        """Poisons every tensor again, after which any other byte in a buffer is a stray write."""
+        buffers, self._buffers = self._buffers, []
+        for _, elements in buffers:
+            elements[...] = -1
+        lowest_bytes = [buffer.min() for buffer, _ in buffers]  # queued together, so that a GPU is waited for once
+        for lowest, (_, elements) in zip(lowest_bytes, buffers, strict=True):
+            assert int(lowest) == POISON, f"bytes round a tensor of shape {tuple(elements.shape)} were written"
+
+
+class NumpyMemory(Memory):
+    def dtype(self, dtype):
+        return np.dtype(dtype)
+
+    def uninitialised(self, shape, dtype):
+        size = math.prod(shape) * np.dtype(dtype).itemsize
+        buffer = np.empty(size + ALIGNMENT, np.uint8)
+        return buffer[-buffer.ctypes.data % ALIGNMENT :][:size].view(dtype).reshape(shape)
+
+    def write(self, tensor, values):
+        tensor[...] = values
+
+    def get(self, tensor):
+        assert isinstance(tensor, np.ndarray)
+        return tensor.copy()
+
+    def _view(self, buffer, dtype, shape, strides, first):
+        size = np.dtype(dtype).itemsize
+        return np.ndarray(shape, dtype, buffer, first * size, [stride * size for stride in strides])
+
+
+class TorchMemory(Memory):
+    def __init__(self, torch, device):
+        super().__init__()
+        self.torch = torch
+        self.device = torch.device(device)
+        self.on_gpu = self.device.type == "cuda"
+
+    def dtype(self, dtype):
+        return getattr(self.torch, np.dtype(dtype).name)
+
+    def uninitialised(self, shape, dtype):
+        if self.on_gpu:
+            return self.torch.empty(shape, dtype=self.dtype(dtype), device=self.device)
+        # PyTorch aligns host memory to 64 bytes only.
+        return self._from_numpy(NumpyMemory().uninitialised(shape, dtype))
+
+    def write(self, tensor, values):
+        tensor.copy_(self._from_numpy(np.array(values, order="C")))
+
+    def get(self, tensor):
+        assert tensor.device == self.device
+        dtype = np.dtype(str(tensor.dtype).removeprefix("torch."))
+        return tensor.view(self.dtype(f"i{dtype.itemsize}")).cpu().numpy().copy().view(dtype)
+
+    def _from_numpy(self, values):
+        return self.torch.from_numpy(bits(values)).view(self.dtype(values.dtype))
+
+    def _view(self, buffer, dtype, shape, strides, first):
+        return buffer.view(self.dtype(dtype)).as_strided(shape, strides, first)

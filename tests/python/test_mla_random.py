@@ -1,0 +1,66 @@
+"""Seeded random calls that combine every option."""
+
+import hypothesis
+import numpy as np
+import pytest
+from cases import WIDTHS, random_case
+from hypothesis import strategies as st
+from memory import BF16, FP16, FP32
+
+LENGTHS = st.integers(0, 500) | st.sampled_from([63, 64, 65, 127, 128, 129, 256])
+SIDES = st.none() | st.integers(-1, 150)
+
+
+@st.composite
+def shapes(draw):
+    """The arguments of `random_case`."""
+    lengths = tuple(draw(st.lists(LENGTHS, min_size=1, max_size=5)))
+    return {
+        "lengths": lengths,
+        "heads": draw(st.integers(1, 40) | st.sampled_from([64, 65, 128])),
+        "tokens": draw(st.integers(1, 4) | st.tuples(*[st.integers(0, 6)] * len(lengths))),
+        "widths": draw(st.sampled_from(WIDTHS)),
+        "dtype": draw(st.sampled_from([BF16, FP16])),
+        "page_size": draw(st.sampled_from([64, 1, 16, 128]) | st.integers(1, 100)),
+        "causal": draw(st.booleans()),
+        "align": draw(st.sampled_from(["bottom_right", "top_left"])),
+        "window": draw(st.none() | st.integers(1, 300) | st.tuples(SIDES, SIDES)),
+        "sink_tokens": draw(st.just(0) | st.integers(1, 80)),
+        "sinks": draw(st.sampled_from([None, FP32, BF16])),
+        "lse_includes_sink": draw(st.booleans()),
+        "starts": draw(st.none() | st.tuples(*[st.integers(0, length) for length in lengths])),
+    }
+
+
+CALLS = st.fixed_dictionaries(
+    {
+        "layout": st.sampled_from(["packed", "fused", "padded", "transposed"]),
+        "separate_rope": st.booleans(),
+        "index_dtype": st.sampled_from([np.int32, np.int64]),
+        "out_dtype": st.sampled_from([None, FP32]),
+        "splits": st.none() | st.integers(1, 9),
+        "batch_invariant": st.booleans(),
+    }
+)
+
+
+# The examples of one seed fit the cache of `random_case`. They are small, and shrinking would hold a GPU for minutes.
+SETTINGS = hypothesis.settings(
+    max_examples=20,
+    deadline=None,
+    database=None,
+    phases=[hypothesis.Phase.generate],
+    suppress_health_check=[hypothesis.HealthCheck.too_slow],
+)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_random_calls_match_the_reference(target, seed):
+    @hypothesis.seed(seed)
+    @SETTINGS
+    @hypothesis.given(shape=shapes(), call=CALLS)
+    def check(shape, call):
+        target.check(random_case(**shape), **call)
+        target.memory.release()
+
+    check()
