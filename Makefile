@@ -10,11 +10,11 @@ export PATH := $(abspath $(VENV))/bin:$(PATH)
 export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
 export PIP_DISABLE_PIP_VERSION_CHECK := 1
 
-PIP_INSTALL := $(VENV)/bin/python -m pip install --quiet
+PIP_INSTALL := $(VENV)/bin/python -m pip install --quiet --no-warn-conflicts
 HAS_GPU := $(shell nvidia-smi --list-gpus >/dev/null 2>&1 && echo yes)
 PREFIX_FOR_EXAMPLE := $(abspath $(BUILD))/prefix
 
-SOURCES := $(shell find include src tests examples -name '*.h' -o -name '*.cpp' -o -name '*.cuh' -o -name '*.cu')
+LIST_SOURCES := find include src tests examples -name '*.h' -o -name '*.cpp' -o -name '*.cuh' -o -name '*.cu'
 
 # $(call install,extras,build folder,pip options): an editable install that keeps its build folder.
 install = $(PIP_INSTALL) --no-build-isolation --editable '.$(1)' --config-settings=build-dir=$(BUILD)/$(2) $(3)
@@ -30,12 +30,12 @@ demo: install
 # Only what this machine can run: the GPU kernels need a GPU as well as nvcc.
 install: $(VENV)/.build-tools
 	@echo "Building Latentia for $(if $(HAS_GPU),the GPU and )the CPU"
-	$(call install,,install,$(call define_cmake,LATENTIA_CUDA=$(if $(HAS_GPU),$(LATENTIA_CUDA),OFF)))
+	@$(call install,,install,$(call define_cmake,LATENTIA_CUDA=$(if $(HAS_GPU),$(LATENTIA_CUDA),OFF)))
 
 # Everything, compiled once: the Python package, the C++ library and its tests.
 build: $(VENV)/.build-tools
 	@echo "Building Latentia and its tests"
-	$(call install,[test],all,$(foreach setting,\
+	@$(call install,[test],all,$(foreach setting,\
 	  LATENTIA_CUDA=$(LATENTIA_CUDA) LATENTIA_WERROR=$(LATENTIA_WERROR) LATENTIA_TESTS=ON,$(call define_cmake,$(setting))))
 	cmake --build $(BUILD)/all
 
@@ -48,7 +48,7 @@ test: build
 	pytest
 
 lint: $(VENV)/.lint-tools
-	clang-format --dry-run --Werror $(SOURCES)
+	$(LIST_SOURCES) | xargs clang-format --dry-run --Werror
 	ruff format --check
 	ruff check
 	mypy
@@ -58,7 +58,7 @@ lint: $(VENV)/.lint-tools
 	clang-tidy --quiet examples/cpp/*.cpp -- -std=c++20 -Iinclude -isystem "$$(tvm-ffi-config --dlpack-includedir)"
 
 format: $(VENV)/.lint-tools
-	clang-format -i $(SOURCES)
+	$(LIST_SOURCES) | xargs clang-format -i
 	ruff format
 
 wheel: $(VENV)/.build-tools
@@ -76,10 +76,10 @@ $(VENV)/bin/python:
 # The build only reads CUTLASS's headers, so the requirements of its Python package are left out.
 $(VENV)/.build-tools: pyproject.toml | $(VENV)/bin/python
 	$(PIP_INSTALL) cmake ninja scikit-build-core
-	$(call listed,["build-system"]["requires"]) | $(PIP_INSTALL) --no-deps --requirement /dev/stdin
-	touch $@
+	@$(call listed,["build-system"]["requires"]) | $(PIP_INSTALL) --no-deps --requirement /dev/stdin
+	@touch $@
 
 $(VENV)/.lint-tools: $(VENV)/.build-tools
-	{ $(call listed,["project"]["dependencies"]); $(call listed,["project"]["optional-dependencies"]["lint"]); } \
+	@{ $(call listed,["project"]["dependencies"]); $(call listed,["project"]["optional-dependencies"]["lint"]); } \
 	  | $(PIP_INSTALL) --requirement /dev/stdin
-	touch $@
+	@touch $@
