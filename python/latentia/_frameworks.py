@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import sys
+from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from typing import Any, TypeAlias
 
@@ -108,12 +109,11 @@ class _CuPy(_NumPy):
     def current_stream(self, like: Tensor) -> int | None:
         return int(self._cupy.cuda.get_current_stream(like.device.id).ptr)
 
-    def use_stream(self, like: Tensor, stream: Any, handle: int) -> AbstractContextManager[Any]:
+    @contextlib.contextmanager
+    def use_stream(self, like: Tensor, stream: Any, handle: int) -> Iterator[None]:
         cuda = self._cupy.cuda
-        scope = contextlib.ExitStack()
-        scope.enter_context(like.device)
-        scope.enter_context(stream if isinstance(stream, cuda.Stream) else cuda.ExternalStream(handle, like.device.id))
-        return scope
+        with like.device, stream if isinstance(stream, cuda.Stream) else cuda.ExternalStream(handle, like.device.id):
+            yield
 
 
 class _PyTorch(Framework):
