@@ -13,6 +13,8 @@ from latentia.bench.runner import with_best_peer
 from latentia.cli import main
 from latentia.cli.report import print_report
 
+pytestmark = pytest.mark.filterwarnings("ignore:the timed threads had to wait")
+
 LINES = [
     {"group": "mine", "op": "mla_decode", "heads": 4, "batch": 2, "kv_len": 50, "page_size": 16, "peer_us": 9.5},
     {"group": "later", "op": "some_new_operator", "rows": 8},

@@ -3,6 +3,7 @@
 import itertools
 import statistics
 import time
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -40,6 +41,7 @@ class Machine(Protocol):
 
 class Cpu:
     SAMPLE_SECONDS = 0.05  # long enough that waking another library's threads does not count
+    LEAST_CORE_SHARE = 0.8  # on an idle machine the calling thread computes or spins nearly all the time
 
     def __init__(self, name: str, threads: int) -> None:
         self.name = name
@@ -62,7 +64,10 @@ class Cpu:
         """Contenders take turns, so that a drifting clock or a busy neighbour affects them alike."""
         turns = [itertools.cycle(calls) for calls in contenders]
         time.sleep(REST_SECONDS)
+        start, running_start = time.perf_counter(), time.thread_time()
         rounds = [[self._sample(calls) for calls in turns] for _ in range(ROUNDS)]
+        if time.thread_time() - running_start < self.LEAST_CORE_SHARE * (time.perf_counter() - start):
+            warnings.warn("the timed threads had to wait for cores, so times and ratios are unreliable", stacklevel=1)
         return [
             Timing(statistics.median(sample.us for sample in samples), samples[-1].last_result)
             for samples in zip(*rounds, strict=True)

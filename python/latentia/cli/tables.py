@@ -16,5 +16,8 @@ def new_console(*, stderr: bool = False) -> Console:
 
 
 def new_table(headers: list[str], numeric: tuple[str, ...] = ()) -> Table:
-    columns = [Column(name, justify="right" if name in numeric else "left", overflow="fold") for name in headers]
+    columns = [
+        Column(name, justify="right", no_wrap=True) if name in numeric else Column(name, overflow="fold")
+        for name in headers
+    ]
     return Table(*columns, box=box.SIMPLE_HEAD, collapse_padding=True, pad_edge=False)
