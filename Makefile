@@ -29,7 +29,7 @@ demo: install
 
 # Only what this machine can run: the GPU kernels need a GPU as well as nvcc.
 install: $(VENV)/.build-tools
-	@echo "Building Latentia for $(if $(HAS_GPU),the GPU and )the CPU"
+	@echo "Building Latentia$(if $(HAS_GPU),; the GPU kernels need nvcc and take a few minutes, for the CPU)"
 	@$(call install,,install,$(call define_cmake,LATENTIA_CUDA=$(if $(HAS_GPU),$(LATENTIA_CUDA),OFF)))
 
 # Everything, compiled once: the Python package, the C++ library and its tests.
