@@ -82,7 +82,8 @@ class LatentCache:
         with Call("cache.data", self.data, stream) as call:
             cache = call.read("cache.data", self.data), call.read("cache.rope", self.rope), self.rope_dim
             slots = call.read("slots", slots)
-            tokens = slots.shape[0] if slots is not None and len(slots.shape) == 1 else 0  # the library rejects the rest
+            # The library rejects slots of any other shape.
+            tokens = slots.shape[0] if slots is not None and len(slots.shape) == 1 else 0
             dtype = DTYPE_OF_FORMAT[self.format]
             latent, native_latent = call.result("latent", None, (tokens, self.latent_dim), dtype)
             rope, native_rope = call.result("rope", None, (tokens, self.rope_dim), dtype)
