@@ -9,6 +9,7 @@ add_library(latentia_cpu OBJECT
   rows.cpp
   schedule.cpp
   slots.cpp
+  isa/amx.cpp
   isa/avx2.cpp
   isa/avx512.cpp
   isa/avx512_bf16.cpp

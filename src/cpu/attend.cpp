@@ -10,34 +10,41 @@ namespace {
 
 using core::Dtype;
 
-int round_up(int value, int multiple) { return core::ceil_div(value, multiple) * multiple; }
-
 std::byte* as_bytes(float* values) { return reinterpret_cast<std::byte*>(values); }
 
+bool needs_padding(const core::PagedCache& cache) {
+  return cache.latent.width % kLatentMultiple != 0 || cache.rope.width % kRopeMultiple != 0;
+}
+
 }  // namespace
+
+bool suits_bf16_products(const core::MlaProblem& problem) {
+  return problem.q_dtype == Dtype::kBfloat16 && problem.cache.dtype == Dtype::kBfloat16 &&
+         !needs_padding(problem.cache);
+}
 
 Mainloop::Mainloop(const core::MlaProblem& problem, const Routines& routines)
     : problem_(problem),
       routines_(routines),
       latent_width_(round_up(problem.cache.latent.width, kLatentMultiple)),
       rope_width_(round_up(problem.cache.rope.width, kRopeMultiple)),
-      stages_keys_(latent_width_ != problem.cache.latent.width || rope_width_ != problem.cache.rope.width),
-      scores_in_bf16_(routines.score_bf16 != nullptr && !stages_keys_ && problem.q_dtype == Dtype::kBfloat16 &&
-                      problem.cache.dtype == Dtype::kBfloat16) {}
+      stages_keys_(needs_padding(problem.cache)),
+      scores_in_bf16_(routines.score_bf16 != nullptr && suits_bf16_products(problem)) {}
 
 std::size_t Mainloop::scratch_floats(int rows) const {
-  return rows * (key_width() + kTileKeys) + (stages_keys_ ? kTileKeys * key_width() : 0);
+  const int padded_rows = round_up(rows, kRowMultiple);
+  return padded_rows * (key_width() + tile_keys()) + staging_floats() +
+         routines_.packed_floats(padded_rows, latent_width_, rope_width_);
 }
 
 void Mainloop::attend(const Block& block, core::Range tiles, float* scratch, Partials results) const {
   const core::PagedCache& cache = problem_.cache;
-  const std::ptrdiff_t count = block.rows.size();
-  std::fill_n(results.states, count, core::Softmax{});
+  std::fill_n(results.states, block.rows.size(), core::Softmax{});
   if (tiles.empty()) return;
-  std::fill_n(results.sums, count * latent_width_, 0.0F);
 
-  float* scores = scratch + count * key_width();
-  float* staging = scores + count * kTileKeys;
+  const int padded_rows = round_up(block.rows.size(), kRowMultiple);
+  float* scores = scratch + padded_rows * key_width();
+  float* staging = scores + padded_rows * tile_keys();
   std::array<float, kMaxBlockRows> decays{};
   const RowBlock rows{.rows = block.rows.size(),
                       .latent_width = latent_width_,
@@ -47,10 +54,12 @@ void Mainloop::attend(const Block& block, core::Range tiles, float* scratch, Par
                       .scores = scores,
                       .decays = decays.data(),
                       .states = results.states,
-                      .sums = results.sums};
+                      .sums = results.sums,
+                      .packed = staging + staging_floats()};
   const Routines::Product score = scores_in_bf16_ ? routines_.score_bf16 : routines_.score;
   const Dtype key_dtype = stages_keys_ ? Dtype::kFloat32 : cache.dtype;
   load_queries(block, scratch);
+  routines_.open(rows);
 
   std::array<KeyTile, 2> located;
   LineList line_list;
@@ -68,6 +77,7 @@ void Mainloop::attend(const Block& block, core::Range tiles, float* scratch, Par
     routines_.weigh(rows);
     routines_.accumulate(rows, tile, key_dtype, ahead.share(1, 2));
   }
+  routines_.close(rows);
 }
 
 void Mainloop::widen_row(const std::byte* latent, const std::byte* rope, Dtype dtype, float* target) const {
@@ -132,9 +142,9 @@ void Mainloop::stage_keys(KeyTile& tile, float* staging) const {
 void Mainloop::mask_scores(const Block& block, const KeyTile& tile, float* scores) const {
   const core::Sequence& sequence = block.request.sequence;
   const core::Range span{tile.positions[0], tile.positions[tile.count - 1] + 1};
-  if (tile.count == kTileKeys && problem_.mask.visible_to_all(sequence, block.queries).covers(span)) return;
-  for (int row = block.rows.begin; row < block.rows.end; ++row, scores += kTileKeys) {
-    std::fill(scores + tile.count, scores + kTileKeys, -core::kInf);
+  if (tile.count == tile_keys() && problem_.mask.visible_to_all(sequence, block.queries).covers(span)) return;
+  for (int row = block.rows.begin; row < block.rows.end; ++row, scores += tile_keys()) {
+    std::fill(scores + tile.count, scores + tile_keys(), -core::kInf);
     const core::KeySet visible = problem_.mask.visible(sequence, row / problem_.heads);
     if (visible.covers(span)) continue;
     for (int key = 0; key < tile.count; ++key) {

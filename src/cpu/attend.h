@@ -18,6 +18,9 @@ struct Partials {
   Partials from(std::ptrdiff_t row) const { return {states + row, sums + row * stride, stride}; }
 };
 
+// Whether the queries and keys are bf16, of widths that need no padding.
+bool suits_bf16_products(const core::MlaProblem& problem);
+
 class Mainloop {
  public:
   Mainloop(const core::MlaProblem& problem, const Routines& routines);
@@ -30,6 +33,8 @@ class Mainloop {
 
  private:
   std::ptrdiff_t key_width() const { return latent_width_ + rope_width_; }
+  int tile_keys() const { return routines_.blocking.tile_keys; }
+  std::size_t staging_floats() const { return stages_keys_ ? tile_keys() * key_width() : 0; }
 
   void widen_row(const std::byte* latent, const std::byte* rope, core::Dtype dtype, float* target) const;
   void load_queries(const Block& block, float* target) const;

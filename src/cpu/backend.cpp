@@ -2,12 +2,20 @@
 #include "cpu/backend.h"
 
 #include <omp.h>
+#ifdef __x86_64__
+#include <cpuid.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+#endif
 
 #include <array>
+#include <cerrno>
 #include <cstddef>
 #include <string>
 #include <string_view>
+#include <system_error>
 
+#include "cpu/attend.h"
 #include "cpu/mla.h"
 #include "cpu/routines.h"
 
@@ -21,6 +29,7 @@ struct InstructionSet {
   bool (*present)();
   float (*multiply_adds_per_cycle)();
   const Routines& (*routines)();
+  std::string (*other_refusal)(const core::MlaProblem&) = [](const core::MlaProblem&) { return std::string(); };
 };
 
 constexpr InstructionSet kPortable{.kernel = "cpu_portable",
@@ -55,11 +64,45 @@ constexpr InstructionSet kAvx512Bf16{
     .present = [] { return kAvx512.present() && __builtin_cpu_supports("avx512bf16"); },
     .multiply_adds_per_cycle = [] { return __builtin_cpu_is("amd") ? 43.0F : 30.0F; },
     .routines = avx512_bf16_routines};
+
+// Older compilers cannot ask about AMX.
+bool has_amx() {
+  static const bool has = [] {
+    constexpr unsigned kBf16AndTiles = 1U << 22 | 1U << 24;
+    unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
+    __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx);
+    return (edx & kBf16AndTiles) == kBf16AndTiles;
+  }();
+  return has;
+}
+
+std::string amx_refusal(const core::MlaProblem& problem) {
+  if (!suits_bf16_products(problem)) {
+    return "q_latent and cache must be bf16, with a latent width that is a multiple of " +
+           std::to_string(kLatentMultiple) + " and a rotary width that is a multiple of " +
+           std::to_string(kRopeMultiple);
+  }
+  // Linux grants the tile registers to a whole process, for good. Older headers lack these two numbers.
+  constexpr long kRequestPermission = 0x1023;
+  constexpr long kTileData = 18;
+  static const int error = syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0 ? 0 : errno;
+  if (error == 0) return {};
+  return "Linux does not grant this process the AMX registers (arch_prctl: " + std::generic_category().message(error) +
+         ")";
+}
+
+constexpr InstructionSet kAmx{.kernel = "cpu_amx",
+                              .summary = "AMX matrix products, for bf16",
+                              .features = "AMX BF16",
+                              .present = [] { return kAvx512Bf16.present() && has_amx(); },
+                              .multiply_adds_per_cycle = [] { return 256.0F; },
+                              .routines = amx_routines,
+                              .other_refusal = amx_refusal};
 #endif
 
 template <const InstructionSet& kSet>
-std::string refusal(const core::MlaProblem& /*problem*/, const core::Device& /*device*/) {
-  if (kSet.present()) return {};
+std::string refusal(const core::MlaProblem& problem, const core::Device& /*device*/) {
+  if (kSet.present()) return kSet.other_refusal(problem);
   return "it needs " + std::string(kSet.features) + ", which this processor lacks";
 }
 
@@ -86,7 +129,7 @@ constexpr core::MlaKernel kernel_for() {
 
 constexpr std::array kKernels{
 #ifdef __x86_64__
-    kernel_for<kAvx512Bf16>(), kernel_for<kAvx512>(), kernel_for<kAvx2>(),
+    kernel_for<kAmx>(), kernel_for<kAvx512Bf16>(), kernel_for<kAvx512>(), kernel_for<kAvx2>(),
 #endif
     kernel_for<kPortable>()};
 

@@ -18,7 +18,6 @@
 namespace latentia::cpu {
 namespace {
 
-constexpr int kMaxPartialRows = kMaxSplits * kMaxBlockRows;  // 16 MB at a width of 512
 constexpr int kRowsPerMerge = 8;
 
 // Memory that is kept between calls, since touching fresh pages would cost as much as a short decode.
@@ -51,13 +50,14 @@ struct Wave {
 };
 
 // Takes as many blocks from the front as the budget allows.
-Wave take_wave(std::span<const Block>& blocks) {
+Wave take_wave(std::span<const Block>& blocks, const Blocking& blocking) {
+  const int max_partial_rows = kMaxSplits * blocking.block_rows;  // 16 or 32 MB at a width of 512
   Wave wave;
   for (; !blocks.empty(); blocks = blocks.subspan(1)) {
     const Block& block = blocks.front();
     const int rows = block.rows.size();
     const int partial_rows = block.splits > 1 ? block.splits * rows : 0;
-    if (wave.partial_rows + partial_rows > kMaxPartialRows) break;
+    if (wave.partial_rows + partial_rows > max_partial_rows) break;
     for (int split = 0; split < block.splits; ++split) wave.splits.push_back({&block, split, wave.partial_rows});
     if (block.splits > 1) {
       for (int row = 0; row < rows; row += kRowsPerMerge) wave.merges.push_back({&block, row, wave.partial_rows});
@@ -112,9 +112,9 @@ void run_wave(const core::MlaProblem& problem, const Routines& routines, const W
 }  // namespace
 
 void run_mla(const core::MlaProblem& problem, const core::Launch& launch, const Routines& routines) {
-  const Schedule schedule = make_schedule(problem, launch);
+  const Schedule schedule = make_schedule(problem, launch, routines.blocking);
   for (std::span<const Block> blocks = schedule.blocks; !blocks.empty();) {
-    run_wave(problem, routines, take_wave(blocks), schedule.threads);
+    run_wave(problem, routines, take_wave(blocks, routines.blocking), schedule.threads);
   }
 }
 

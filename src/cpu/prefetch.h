@@ -48,8 +48,10 @@ class LineList {
   static constexpr int kMaxLatentBytes = 2048;
   static constexpr int kMaxRopeBytes = 256;
 
-  std::array<const std::byte*, kTileKeys*(kMaxLatentBytes + kMaxRopeBytes) / kCacheLine + 1> lines_;
+  std::array<const std::byte*, kMaxTileKeys*(kMaxLatentBytes + kMaxRopeBytes) / kCacheLine + 1> lines_;
 };
+
+inline void prefetch_to_l2(const std::byte* line) { __builtin_prefetch(line, /*for writing*/ 0, /*locality*/ 2); }
 
 // Spreads lines evenly over a loop of at most `steps` steps.
 class Prefetcher {
@@ -58,7 +60,7 @@ class Prefetcher {
       : lines_(lines.first), pace_((std::int64_t{lines.count} << kFractionBits) / std::max<std::int64_t>(steps, 1)) {}
 
   void step() {
-    __builtin_prefetch(lines_[position_ >> kFractionBits], /*for writing*/ 0, /*into L2*/ 2);
+    prefetch_to_l2(lines_[position_ >> kFractionBits]);
     position_ += pace_;
   }
 
@@ -68,6 +70,22 @@ class Prefetcher {
   const std::byte* const* lines_;
   std::int64_t pace_;
   std::int64_t position_ = 0;
+};
+
+// For a loop that has fewer steps than there are lines.
+class BurstPrefetcher {
+ public:
+  BurstPrefetcher(Lines lines, std::ptrdiff_t steps)
+      : next_(lines.first), end_(next_ + lines.count), burst_(core::ceil_div<std::ptrdiff_t>(lines.count, steps)) {}
+
+  void step() {
+    for (const auto* stop = next_ + std::min(burst_, end_ - next_); next_ != stop; ++next_) prefetch_to_l2(*next_);
+  }
+
+ private:
+  const std::byte* const* next_;
+  const std::byte* const* end_;
+  std::ptrdiff_t burst_;
 };
 
 }  // namespace latentia::cpu

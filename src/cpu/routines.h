@@ -18,10 +18,16 @@ struct Routines {
   void (*narrow)(const float* source, float factor, int count, core::Dtype, std::byte* target);
   void (*blend)(const core::Merged&, float* a, const float* b, int count);
 
-  Product score;                   // scores = scale * queries . keys
+  Blocking blocking;
+  std::size_t (*packed_floats)(int padded_rows, int latent_width, int rope_width);
+
+  // The steps of a split, in order. Those between `open` and `close` run once for each tile.
+  void (*open)(const RowBlock&);   // clears the sums, once the queries are in place
+  Product score = nullptr;         // scores = scale * queries . keys
+  Product score_bf16 = nullptr;    // replaces `score` for bf16 queries and keys of widths that need no padding
   void (*weigh)(const RowBlock&);  // turns scores into weights, and updates states and decays
   Product accumulate;              // sums = decays * sums + scores . values
-  Product score_bf16 = nullptr;    // `score` for bf16 queries and keys, on a processor that multiplies those directly
+  void (*close)(const RowBlock&);  // leaves the sums in RowBlock::sums
 };
 
 const Routines& portable_routines();
@@ -29,6 +35,7 @@ const Routines& portable_routines();
 const Routines& avx2_routines();
 const Routines& avx512_routines();
 const Routines& avx512_bf16_routines();
+const Routines& amx_routines();  // has score_bf16 alone
 #endif
 
 // Those of the widest instruction set that this processor has.

@@ -11,8 +11,6 @@
 
 namespace latentia::cpu {
 
-// A block's queries and sums, with a tile of keys, fit an L2 cache of 512 KB.
-inline constexpr int kMaxBlockRows = 64;
 inline constexpr int kMaxSplits = 128;
 
 // Consecutive rows of one request, which read each key once between them.
@@ -35,6 +33,6 @@ struct Schedule {
 };
 
 // Under batch_invariant a request's blocks and splits depend on nothing but that request.
-Schedule make_schedule(const core::MlaProblem& problem, const core::Launch& launch);
+Schedule make_schedule(const core::MlaProblem& problem, const core::Launch& launch, const Blocking& blocking);
 
 }  // namespace latentia::cpu

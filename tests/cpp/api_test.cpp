@@ -105,10 +105,10 @@ class Api : public testing::Test {
   MlaOptions options{.scale = 0.125};
 };
 
-TEST_F(Api, EveryAvailableCpuKernelAveragesTheKeys) {
+TEST_F(Api, EveryCpuKernelForFp32AveragesTheKeys) {
   int kernels_run = 0;
   for (const KernelInfo& kernel : kernels()) {
-    if (kernel.backend != "cpu" || !kernel.available) continue;
+    if (kernel.backend != "cpu" || !kernel.available || kernel.name == "cpu_amx") continue;
     options.kernel = kernel.name;
     std::ranges::fill(out.values, kNaN);
     EXPECT_EQ(plan_mla(inputs, results, options).kernel, kernel.name);

@@ -3,7 +3,8 @@
 import dataclasses
 
 import numpy as np
-from memory import FP32, Memory, bits
+import pytest
+from memory import BF16, FP16, FP32, Memory, bits
 
 import latentia as lt
 
@@ -14,6 +15,16 @@ class Target:
 
     kernel: str | None
     memory: Memory
+
+    @property
+    def dtypes(self):
+        """The 16-bit types that the kernel takes, the most precise first."""
+        return [BF16] if self.kernel == "cpu_amx" else [FP16, BF16]
+
+    def serves(self, case):
+        if self.kernel != "cpu_amx":
+            return True
+        return case.q.dtype == case.keys[0].dtype == BF16 and case.latent_dim % 64 == case.rope_dim % 32 == 0
 
     def run(self, case, **options):
         return Call(self, case, **options).run()
@@ -33,6 +44,8 @@ class Call:
     def __init__(
         self, target, case, *, layout="packed", separate_rope=False, index_dtype=np.int32, out_dtype=None, **options
     ):
+        if not target.serves(case):
+            pytest.skip(f"{target.kernel} does not take this dtype or width")
         self.memory = memory = target.memory
         gaps = "padded" if layout == "padded" else "packed"
 

@@ -1,14 +1,22 @@
 """What the CPU kernels serve beyond the GPU ones, and the lists of kernels and devices."""
 
 import pytest
+from calls import Call, Target
 from cases import random_case
-from memory import BF16, FP16, FP32
+from memory import BF16, FP16, FP32, NumpyMemory
 
 import latentia as lt
 
+NEEDS_AMX = pytest.mark.skipif(
+    not any(kernel.name == "cpu_amx" and kernel.available for kernel in lt.kernels()),
+    reason="cpu_amx cannot run on this machine",
+)
+
 
 @pytest.mark.parametrize("dtype", [BF16, FP16, FP32], ids=str)
-@pytest.mark.parametrize("widths", [(7, 3), (33, 1), (128, 64), (448, 64), (512, 64), (1030, 130)], ids=str)
+@pytest.mark.parametrize(
+    "widths", [(7, 3), (33, 1), (128, 64), (448, 64), (512, 64), (1030, 130), (1088, 160)], ids=str
+)
 def test_any_width(cpu_target, widths, dtype):
     case = random_case((1, 200, 77), 19, 2, widths=widths, dtype=dtype, page_size=16)
     cpu_target.check(case, splits=1)
@@ -26,6 +34,30 @@ def test_one_channel(cpu_target, dtype):
 def test_fp32_query_keeps_its_precision_over_a_16_bit_cache(cpu_target, dtype):
     case = random_case((300, 65), dtype=FP32)
     cpu_target.check(case.but(keys=[keys.astype(dtype) for keys in case.keys]))
+
+
+@NEEDS_AMX
+@pytest.mark.parametrize("batch_invariant", [False, True])
+@pytest.mark.parametrize(("lengths", "heads"), [((1,), 1), ((900,) * 9, 128)], ids=["small", "large"])
+def test_amx_is_chosen_for_bf16_in_any_batch(lengths, heads, batch_invariant):
+    call = Call(Target(None, NumpyMemory()), random_case(lengths, heads), batch_invariant=batch_invariant)
+    assert call.plan.kernel == "cpu_amx"
+
+
+@NEEDS_AMX
+@pytest.mark.parametrize(
+    ("q_dtype", "cache_dtype", "widths"),
+    [(FP16, FP16, (512, 64)), (FP32, BF16, (512, 64)), (BF16, BF16, (96, 64)), (BF16, BF16, (512, 16))],
+    ids=str,
+)
+def test_amx_leaves_other_dtypes_and_widths_to_other_kernels(q_dtype, cache_dtype, widths):
+    case = random_case((70,), dtype=q_dtype, widths=widths)
+    case = case.but(keys=[keys.astype(cache_dtype) for keys in case.keys])
+    call = Call(Target(None, NumpyMemory()), case)
+    with pytest.raises(NotImplementedError, match="must be bf16, with a latent width"):
+        call.launch(kernel="cpu_amx")
+    call.assert_nothing_written()
+    case.expected.check(*call.run())
 
 
 def test_kernels_have_distinct_names_and_summaries():

@@ -126,7 +126,7 @@ def test_peak_that_moves_in_every_tile(target, slope, dtype):
 def test_every_row_gets_its_own_answer(target, heads, tokens):
     """Row r's query singles out key r, whose value is r."""
     rows = heads * tokens
-    case = probe([range(rows)], heads, tokens, dtype=FP16, causal=False)
+    case = probe([range(rows)], heads, tokens, dtype=target.dtypes[0], causal=False)
     digits = np.concatenate([np.eye(32)[np.arange(rows) % 32], np.eye(32)[np.arange(rows) // 32]], axis=1)
     case.queries[0][..., 512:] = 32 * digits.reshape(tokens, heads, 64)
     case.keys[0][:, 512:] = 32 * digits

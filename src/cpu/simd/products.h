@@ -17,6 +17,9 @@
 LATENTIA_BEGIN_TARGET
 namespace latentia::cpu::LATENTIA_ISA {
 
+// A block's queries and sums, with a tile of keys, fit an L2 cache of 512 KB.
+inline constexpr Blocking kBlocking{.tile_keys = 64, .block_rows = 64, .product_ns = 20};
+inline constexpr int kTileKeys = kBlocking.tile_keys;
 inline constexpr int kGroupRows = 6;
 
 // As many columns as leave registers for the operands.

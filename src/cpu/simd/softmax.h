@@ -1,7 +1,6 @@
 // The softmax step of one tile, and the blend of two rows.
 #pragma once
 
-#include <algorithm>
 #include <array>
 #include <cstddef>
 
@@ -29,31 +28,47 @@ inline Floats powers_of_two(Floats exponents) {
   return power * bits_as<Floats>(bits_as<Words>(rounded) << 23);
 }
 
+template <int kKeys>
 inline float raise_peak(float peak, const float* logits) {
   Floats peaks = splat(peak);
-  for (int key = 0; key < kTileKeys; key += kLanes) {
+  LATENTIA_UNROLL
+  for (int key = 0; key < kKeys; key += kLanes) {
     const Floats next = load(logits + key);
     peaks = next > peaks ? next : peaks;
   }
-  for (int lane = 0; lane < kLanes; ++lane) peak = std::max(peak, float{peaks[lane]});
-  return peak;
+  const auto quarters = bits_as<std::array<FourFloats, kLanes / 4>>(peaks);
+  FourFloats four = quarters[0];
+  LATENTIA_UNROLL
+  for (const FourFloats next : quarters) four = next > four ? next : four;
+  return core::larger(core::larger(four[0], four[1]), core::larger(four[2], four[3]));
 }
 
-inline void weigh(const RowBlock& block) {
-  for (std::ptrdiff_t row = 0; row < block.rows; ++row) {
-    float* scores = block.scores + row * kTileKeys;
-    const float peak = raise_peak(block.states[row].peak, scores);
-    Floats mass{};
-    for (int key = 0; key < kTileKeys; key += kLanes) {
-      const Floats weights = powers_of_two(load(scores + key) - core::origin_of(peak));
-      store(scores + key, weights);
-      mass += weights;
-    }
-    // The tile is measured from the joint peak, so its own weight is 1.
-    const core::Merged merged = core::merge(block.states[row], {peak, sum_each(mass, mass, mass, mass)[0]});
-    block.states[row] = merged.state;
-    block.decays[row] = merged.weight_a;
+// Turns a row's kKeys scores into weights and updates its state. Returns the decay of its earlier sums.
+template <int kKeys>
+inline float weigh_row(const RowBlock& block, std::ptrdiff_t row) {
+  float* scores = block.scores + row * kKeys;
+  core::Softmax& state = block.states[row];
+  const float peak = raise_peak<kKeys>(state.peak, scores);
+  Floats masses{};
+  for (int key = 0; key < kKeys; key += kLanes) {
+    const Floats weights = powers_of_two(load(scores + key) - core::origin_of(peak));
+    store(scores + key, weights);
+    masses += weights;
   }
+  const float mass = sum_each(masses, masses, masses, masses)[0];
+  if (peak == state.peak || state.mass == 0) {  // the usual case: nothing decays
+    state = {peak, state.mass + mass};
+    return 1;
+  }
+  // The tile is measured from the joint peak, so its own weight is 1.
+  const core::Merged merged = core::merge(state, {peak, mass});
+  state = merged.state;
+  return merged.weight_a;
+}
+
+template <int kKeys>
+inline void weigh(const RowBlock& block) {
+  for (int row = 0; row < block.rows; ++row) block.decays[row] = weigh_row<kKeys>(block, row);
 }
 
 inline void blend(const core::Merged& merged, float* a, const float* b, int count) {
