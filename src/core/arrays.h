@@ -1,6 +1,7 @@
 // Views of the caller's tensors, as kernels see them. Every stride is in bytes and 64 bits wide.
 #pragma once
 
+#include <bit>
 #include <cstddef>
 #include <cstdint>
 
@@ -12,6 +13,8 @@ enum class Dtype : std::uint8_t { kFloat16, kBfloat16, kFloat32 };
 
 LATENTIA_HD constexpr int size_of(Dtype dtype) { return dtype == Dtype::kFloat32 ? 4 : 2; }
 
+inline std::intptr_t address_of(const void* pointer) { return reinterpret_cast<std::intptr_t>(pointer); }
+
 // One vector per (request, token, head). Packed queries have request_stride 0 and number their tokens across requests.
 struct Rows {
   std::byte* data = nullptr;
@@ -22,6 +25,8 @@ struct Rows {
   LATENTIA_HD std::byte* at(std::int64_t request, std::int64_t token, std::int64_t head) const {
     return data + request * request_stride + token * token_stride + head * head_stride;
   }
+
+  bool is_aligned(int bytes) const { return (address_of(data) | request_stride | token_stride | head_stride) % bytes == 0; }
 };
 
 // Contiguous int32 or int64 values. An absent optional argument has no data.
@@ -32,24 +37,18 @@ struct Indices {
   LATENTIA_HD explicit operator bool() const { return data != nullptr; }
 
   LATENTIA_HD std::int64_t operator[](std::int64_t index) const {
-    return is_64_bit ? read<std::int64_t>(index) : read<std::int32_t>(index);
+    return is_64_bit ? static_cast<const std::int64_t*>(data)[index] : static_cast<const std::int32_t*>(data)[index];
   }
 
   // The value as an int. One that does not fit stays out of every valid range instead of wrapping into it.
+  // It is read in halves, because a branch on the width would keep a GPU from overlapping several reads.
   LATENTIA_HD int saturated(std::int64_t index) const {
-    if (!is_64_bit) return read<std::int32_t>(index);
-    return static_cast<int>(clamped<std::int64_t>(read<std::int64_t>(index), -1, INT32_MAX));
-  }
-
- private:
-  template <class T>
-  LATENTIA_HD T read(std::int64_t index) const {
-#ifdef __CUDA_ARCH__
-    // Kernels peek at indices while the previous kernel still runs; L1 must not keep what they saw then.
-    return __ldcg(static_cast<const T*>(data) + index);
-#else
-    return static_cast<const T*>(data)[index];
-#endif
+    using Half [[gnu::may_alias]] = std::int32_t;
+    static_assert(std::endian::native == std::endian::little);
+    const Half* halves = static_cast<const Half*>(data) + index * (is_64_bit ? 2 : 1);
+    const int low = halves[0];
+    const int high = halves[is_64_bit ? 1 : 0];
+    return !is_64_bit || high == low >> 31 ? low : (high >> 31) ^ INT32_MAX;
   }
 };
 

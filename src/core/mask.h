@@ -1,8 +1,6 @@
 // Which keys a query sees: one definition, and the tiles derived from it.
 #pragma once
 
-#include <cstdint>
-
 #include "core/divisor.h"
 #include "core/portable.h"
 
@@ -19,20 +17,14 @@ struct KeySet {
   LATENTIA_HD constexpr bool contains(int key) const { return sinks.contains(key) || window.contains(key); }
   // True only if every key is in the set. A range that needs both parts to cover it reports false.
   LATENTIA_HD constexpr bool covers(Range keys) const { return sinks.covers(keys) || window.covers(keys); }
-
-  // Bit i is set if the set contains first + i.
-  LATENTIA_HD constexpr std::uint64_t bits_from(int first) const {
-    const auto below = [first](int key) {
-      return key - first >= 64 ? ~std::uint64_t{0} : (std::uint64_t{1} << larger(key - first, 0)) - 1;
-    };
-    return (below(sinks.end) & ~below(sinks.begin)) | (below(window.end) & ~below(window.begin));
-  }
 };
 
 // One request's extent: its keys, after any left padding, and its number of query tokens.
 struct Sequence {
   Range keys;
   int queries = 0;
+
+  constexpr bool operator==(const Sequence&) const = default;
 };
 
 struct Mask {
@@ -87,6 +79,12 @@ class KeyTiles {
   LATENTIA_HD constexpr Range keys(int tile) const {
     const int first = (tile + (tile < sink_tiles_ ? first_sink_tile_ : window_shift_)) * tile_keys_;
     return {first, first + tile_keys_};
+  }
+
+  // The tiles after the sinks' that lie wholly within `keys`, a part of the window.
+  LATENTIA_HD constexpr Range within(Range keys, Divisor tile_keys) const {
+    const int first = tile_keys.quotient(keys.begin + tile_keys_ - 1) - window_shift_;
+    return {larger(first, sink_tiles_), tile_keys.quotient(larger(keys.end, 0)) - window_shift_};
   }
 
  private:

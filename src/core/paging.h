@@ -19,6 +19,8 @@ struct PagedRows {
   LATENTIA_HD std::byte* at(std::int64_t page, std::int64_t row) const {
     return data + page * page_stride + row * row_stride;
   }
+
+  bool is_aligned(int bytes) const { return (address_of(data) | page_stride | row_stride) % bytes == 0; }
 };
 
 struct PagedCache {
@@ -28,7 +30,7 @@ struct PagedCache {
   int pages = 0;
   int page_size = 1;
 
-  LATENTIA_HD bool has_page(int page) const { return 0 <= page && page < pages; }
+  LATENTIA_HD bool has_page(int page) const { return static_cast<unsigned>(page) < static_cast<unsigned>(pages); }
   LATENTIA_HD std::int64_t slots() const { return std::int64_t{pages} * page_size; }
 };
 

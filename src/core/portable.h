@@ -43,8 +43,11 @@ struct Range {
 
   LATENTIA_HD constexpr bool empty() const { return end <= begin; }
   LATENTIA_HD constexpr int size() const { return empty() ? 0 : end - begin; }
-  LATENTIA_HD constexpr bool contains(int index) const { return begin <= index && index < end; }
+  LATENTIA_HD constexpr bool contains(int index) const {
+    return static_cast<unsigned>(index) - static_cast<unsigned>(begin) < static_cast<unsigned>(size());
+  }
   LATENTIA_HD constexpr bool covers(Range other) const { return begin <= other.begin && other.end <= end; }
+  constexpr bool operator==(const Range&) const = default;
 };
 
 }  // namespace latentia::core

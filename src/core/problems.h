@@ -16,6 +16,8 @@ struct Request {
   Sequence sequence;
   int first_token = 0;  // of its queries in the query tensors
   bool valid = true;    // false when a length or offset is out of range; it then has no keys
+
+  constexpr bool operator==(const Request&) const = default;
 };
 
 // Dense attention in latent form. A request's rows are numbered token * heads + head.

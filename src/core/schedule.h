@@ -3,11 +3,14 @@
 // A unit is a run of one request's rows with all the key tiles that they see. The units are laid end to end by cost,
 // and that line is cut into equal shares, one per team of thread blocks. A share is a list of segments. Only its first
 // and its last can be part of a unit, so the partial results do not grow with the context.
+//
+// Every block runs this before its first load, at about ten cycles an instruction. Hence no integer division.
 #pragma once
 
 #include <cmath>
 #include <cstdint>
 
+#include "core/approximate.h"
 #include "core/divisor.h"
 #include "core/mask.h"
 #include "core/portable.h"
@@ -19,36 +22,41 @@ struct Unit {
   int index = 0;
   int request_index = 0;
   Request request;
-  Range rows;   // of the request; empty past its last query token
+  Range rows;   // of the request
   KeySet keys;  // those that some row sees
-  KeySet unmasked;  // those that every row sees
   KeyTiles key_tiles;
-  int tiles = 0;       // at least 1 when there are rows, so that a row with no keys takes the usual path
-  int leaf_tiles = 1;  // the unit is cut only at multiples of this
+  Range unmasked_tiles;  // every row sees every key of these
+  int leaf_tiles = 1;    // the unit is cut only between leaves, which under batch_invariant depend on its request alone
+  int leaves = 0;
+};
 
-  LATENTIA_HD int leaves() const { return ceil_div(tiles, leaf_tiles); }
+// The part of one unit that falls to one team.
+struct Segment {
+  Unit unit;
+  Range leaves;
+  Range tiles;
+
+  LATENTIA_HD bool is_whole() const { return leaves.begin == 0 && leaves.end == unit.leaves; }
 };
 
 // Where one team's share ends and the next one's begins.
 struct Cut {
   int unit = 0;
-  int tile = 0;
+  float fraction = 0;
+  float tolerance = 0;  // how far the cut may move, in tiles
 };
 
-// The tiles of one unit that fall to one team. A segment with no tiles ends the team's list.
-struct Segment {
-  Unit unit;
-  Range tiles;
+// A stretch of the line, measured in shares: team t begins at t.
+struct Stretch {
+  float begin = 0;
+  float end = 0;
 
-  LATENTIA_HD Cut next() const { return {unit.index + 1, 0}; }
-  LATENTIA_HD bool is_whole() const { return tiles.begin == 0 && tiles.end == unit.tiles; }
-  LATENTIA_HD Range leaves() const { return {tiles.begin / unit.leaf_tiles, ceil_div(tiles.end, unit.leaf_tiles)}; }
-};
+  // Neighbours compute their common edge alike, so exactly one of them holds each point.
+  LATENTIA_HD static Stretch of(int start, int cost, float shares_per_cost) {
+    return {static_cast<float>(start) * shares_per_cost, static_cast<float>(start + cost) * shares_per_cost};
+  }
 
-// The cost of one share: numerator / denominator. It is kept exact, so that equal requests are cut at their ends.
-struct Share {
-  std::int64_t numerator = 0;
-  int denominator = 1;
+  LATENTIA_HD bool holds(int team) const { return begin <= static_cast<float>(team) && static_cast<float>(team) < end; }
 };
 
 // Costs are in units of the time that a team spends on one tile.
@@ -60,84 +68,111 @@ struct Schedule {
   int unit_rows = 0;
   int teams = 1;
   int unit_cost = 1;       // of loading a unit's queries and storing its results
-  float partial_cost = 0;  // what each team that leaves a partial result adds to the whole call
+  int max_cost = 1;        // of one unit, so that the total fits an int
+  float partial_cost = 1;  // what each team that leaves a partial result adds to the whole call
   float slack = 1;         // by what factor shares may grow before the call slows, as they can when memory limits it
   int forced_splits = 0;
-  // Under batch_invariant a unit is a row of leaves whose size depends on its request alone: see fold.h.
   int min_leaf_tiles = 1;
-  int max_leaves_log2 = 0;
+  int max_leaves_log2 = 30;
 
-  LATENTIA_HD Unit unit(const MlaProblem& problem, int index) const {
-    Unit unit{.index = index, .request_index = units_per_request.quotient(index)};
-    unit.request = problem.request(unit.request_index);
-    const Sequence sequence = unit.request.sequence;
-    unit.rows.begin = units_per_request.remainder(index) * unit_rows;
-    unit.rows.end = unit.rows.begin + smaller(unit_rows, sequence.queries * heads.value() - unit.rows.begin);
-    if (unit.rows.empty()) return unit;
+  LATENTIA_HD int request_of(int unit) const { return units_per_request.quotient(unit); }
 
-    const Range queries{heads.quotient(unit.rows.begin), heads.quotient(unit.rows.end - 1) + 1};
-    // How rows are grouped follows the batch, so an invariant unit visits the tiles of its whole request.
-    unit.keys = problem.mask.visible_to_any(sequence, problem.batch_invariant ? Range{0, sequence.queries} : queries);
-    unit.unmasked = problem.mask.visible_to_all(sequence, queries);
-    unit.key_tiles = KeyTiles(unit.keys, tile_keys);
-    unit.tiles = larger(unit.key_tiles.count(), 1);
-    if (problem.batch_invariant) unit.leaf_tiles = larger(((unit.tiles - 1) >> max_leaves_log2) + 1, min_leaf_tiles);
-    return unit;
+  // Empty past the request's last query token.
+  LATENTIA_HD Range rows_of(int unit, const Request& request) const {
+    const int first = units_per_request.remainder(unit) * unit_rows;
+    return {first, first + smaller(unit_rows, request.sequence.queries * heads.value() - first)};
   }
-
-  LATENTIA_HD int cost(const Unit& unit) const { return unit.tiles == 0 ? 0 : unit.tiles + unit_cost; }
 
   // The next unit that can have rows.
-  LATENTIA_HD int after(const Unit& unit) const {
-    return unit.tiles == 0 ? (unit.request_index + 1) * units_per_request.value() : unit.index + 1;
+  LATENTIA_HD int after(int unit, const Request& request) const {
+    return rows_of(unit, request).empty() ? (request_of(unit) + 1) * units_per_request.value() : unit + 1;
   }
 
-  LATENTIA_HD Share share(std::int64_t total_cost) const {
-    if (forced_splits > 0) return {total_cost, static_cast<int>(smaller<std::int64_t>(std::int64_t{units} * forced_splits, teams))};
+  // An estimate: only the balance depends on it.
+  LATENTIA_HD int cost(const MlaProblem& problem, int unit, const Request& request) const {
+    const Range rows = rows_of(unit, request);
+    const KeySet keys = keys_of(problem, request, rows);
+    const int count = smaller(keys.sinks.size() + keys.window.size(), request.sequence.keys.size());
+    return rows.empty() ? 0 : smaller(tile_keys.quotient(larger(count - 1, 0)) + 1 + unit_cost, max_cost);
+  }
 
-    // total / n + partial_cost * n is least at this n; but whole units leave no partial results.
+  LATENTIA_HD float shares_per_cost(int total_cost) const {
     const auto total = static_cast<float>(total_cost);
-    const float best = std::fmin(std::sqrt(total / partial_cost), total - static_cast<float>(unit_cost));
-    const int used = smaller(teams, larger(units, static_cast<int>(std::fmin(best, static_cast<float>(teams)))));
+    const auto count = static_cast<float>(units);
+    const auto available = static_cast<float>(teams);
+    if (forced_splits > 0) return smaller(count * static_cast<float>(forced_splits), available) * reciprocal(total);
+
+    // With n teams, tiles / n + partial_cost * n is least at this share; but whole units leave no partial results.
+    const float tiles = larger(total - count * static_cast<float>(unit_cost), 1.0F);
+    const float tiles_each = larger(std::rint(square_root(tiles * partial_cost)), 1.0F);
+    const float used = smaller(available, larger(count, std::ceil((tiles - 0.5F) * reciprocal(tiles_each))));
 
     // Cutting each unit alike, or not at all, idles some teams, but saves a second segment in each of the others.
-    const int units_each = ceil_div(units, used);
-    const int aligned = units <= used ? used / units * units : units;
-    const float even_share = total / static_cast<float>(used);
-    const float aligned_share = total * static_cast<float>(units_each) / static_cast<float>(aligned);
-    const float saving = static_cast<float>(unit_cost) + partial_cost * static_cast<float>(used);
-    if (aligned_share <= even_share * slack + saving) return {total_cost * units_each, aligned};
-    return {total_cost, used};
+    // The halves keep an approximate division on the right side of a whole number.
+    const float aligned = count <= used ? std::floor((used + 0.5F) * reciprocal(count)) * count
+                                        : count * reciprocal(std::ceil((count - 0.5F) * reciprocal(used)));
+    const float saving = static_cast<float>(unit_cost) + partial_cost * used;
+    const bool aligns = total * used <= aligned * (total * slack + saving * used);
+    return (aligns ? aligned : used) * reciprocal(total);
   }
 
-  // Whether a team's share begins within the costs [start, start + cost) of the line.
-  LATENTIA_HD static bool begins_within(Share share, int team, std::int64_t start, std::int64_t cost) {
-    const std::int64_t offset = team * share.numerator - start * share.denominator;
-    return 0 <= offset && offset < cost * share.denominator;
-  }
-
-  // Where it begins, given the unit for which begins_within holds. Other teams begin at Cut{units}, with no work.
-  LATENTIA_HD Cut cut(Share share, int team, std::int64_t start, const Unit& unit) const {
-    const auto offset = static_cast<float>(team * share.numerator - start * share.denominator);
-    const auto denominator = static_cast<float>(share.denominator);
-    const float tiles_before = offset / denominator * static_cast<float>(unit.tiles) / static_cast<float>(cost(unit));
-    const int tile = static_cast<int>(std::rint(tiles_before / static_cast<float>(unit.leaf_tiles))) * unit.leaf_tiles;
-
+  // Where a team begins, given the unit whose stretch holds it. Teams that no stretch holds begin at end_of_work().
+  LATENTIA_HD Cut cut(int team, int unit, Stretch stretch, float shares_per_cost) const {
+    const float before = static_cast<float>(team) - stretch.begin;
+    const float behind = stretch.end - static_cast<float>(team);
     // A sliver of a unit is not worth its partial result.
-    const float sliver = std::fmin(static_cast<float>(unit_cost), static_cast<float>(share.numerator) / denominator / 8);
-    if (static_cast<float>(tile) <= sliver && 2 * tile < unit.tiles) return {unit.index, 0};
-    if (static_cast<float>(unit.tiles - tile) <= sliver) return {unit.index + 1, 0};
-    return {unit.index, tile};
+    const float sliver = smaller(static_cast<float>(unit_cost) * shares_per_cost, 0.125F);
+    if (smaller(before, behind) <= sliver) return {unit, before < behind ? 0.0F : 1.0F};
+    return {unit, before * reciprocal(stretch.end - stretch.begin), 0.25F * reciprocal(shares_per_cost)};
   }
 
-  // The first segment of the work from `from` up to `end`.
-  LATENTIA_HD Segment segment(const MlaProblem& problem, Cut from, Cut end) const {
-    while (from.unit < end.unit || (from.unit == end.unit && from.tile < end.tile)) {
-      const Unit found = unit(problem, from.unit);
-      if (found.tiles > 0) return {found, {from.tile, from.unit == end.unit ? end.tile : found.tiles}};
-      from = {after(found), 0};
+  LATENTIA_HD Cut end_of_work() const { return {units - 1, 1}; }
+
+  // The last team takes whatever rounding leaves.
+  LATENTIA_HD bool can_begin(int team) const { return team < teams; }
+
+  // What the share between two cuts holds of a unit from begin.unit to end.unit. It may be no tiles.
+  LATENTIA_HD Segment segment(const MlaProblem& problem, int index, const Request& request, Cut begin, Cut end) const {
+    Unit unit{.index = index, .request_index = request_of(index), .request = request, .rows = rows_of(index, request)};
+    unit.keys = keys_of(problem, request, unit.rows);
+    unit.key_tiles = KeyTiles(unit.keys, tile_keys);
+    const KeySet unmasked = problem.mask.visible_to_all(request.sequence, queries_of(unit.rows));
+    unit.unmasked_tiles = unit.key_tiles.within(unmasked.window, tile_keys);
+
+    // Rows that see no key get one empty tile, and so take the usual path.
+    const int tiles = unit.rows.empty() ? 0 : larger(unit.key_tiles.count(), 1);
+    unit.leaves = tiles;
+    if (problem.batch_invariant) {
+      unit.leaf_tiles = larger(((tiles - 1) >> max_leaves_log2) + 1, min_leaf_tiles);
+      unit.leaves = ceil_div(tiles, unit.leaf_tiles);
     }
-    return {.unit = {.index = units}};
+    const auto leaf_at = [&](Cut cut, int elsewhere) {
+      if (cut.unit != index) return elsewhere;
+      // A cut at a round number of leaves ends few subtrees.
+      const float slack_leaves = cut.tolerance * reciprocal(static_cast<float>(unit.leaf_tiles));
+      const float grain = problem.batch_invariant ? power_of_two_above(slack_leaves) : 1;
+      const float leaf = cut.fraction * static_cast<float>(unit.leaves);
+      const float nearest = std::rint(leaf * reciprocal(grain)) * grain;
+      const bool is_near_end = static_cast<float>(unit.leaves) - leaf <= std::abs(nearest - leaf);
+      return is_near_end ? unit.leaves : static_cast<int>(nearest);
+    };
+    const Range leaves{leaf_at(begin, 0), leaf_at(end, unit.leaves)};
+    return {unit, leaves, {leaves.begin * unit.leaf_tiles, smaller(leaves.end * unit.leaf_tiles, tiles)}};
+  }
+
+ private:
+  LATENTIA_HD static float power_of_two_above(float x) {
+    return static_cast<float>(1 << static_cast<int>(std::ceil(binary_log(larger(x, 1.0F)))));
+  }
+
+  LATENTIA_HD Range queries_of(Range rows) const {
+    return {heads.quotient(rows.begin), heads.quotient(larger(rows.end - 1, 0)) + 1};
+  }
+
+  // How rows are grouped follows the batch, so an invariant unit visits the keys of its whole request.
+  LATENTIA_HD KeySet keys_of(const MlaProblem& problem, const Request& request, Range rows) const {
+    const Range queries = problem.batch_invariant ? Range{0, request.sequence.queries} : queries_of(rows);
+    return problem.mask.visible_to_any(request.sequence, queries);
   }
 };
 

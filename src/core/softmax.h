@@ -3,22 +3,13 @@
 
 #include <cmath>
 
+#include "core/approximate.h"
 #include "core/portable.h"
 
 namespace latentia::core {
 
 inline constexpr float kLog2E = 1.4426950408889634F;
 inline constexpr float kLn2 = 0.6931471805599453F;
-
-LATENTIA_HD float power_of_two(float exponent) {
-#ifdef __CUDA_ARCH__
-  float power;
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(exponent));
-  return power;
-#else
-  return std::exp2(exponent);
-#endif
-}
 
 // The keys seen so far weigh mass * 2^peak in all. The default has seen none.
 struct alignas(8) Softmax {
@@ -28,11 +19,14 @@ struct alignas(8) Softmax {
   // The state of a normalised result. Other libraries give an empty row an LSE of +inf.
   LATENTIA_HD static Softmax from_lse(float lse) { return std::isinf(lse) ? Softmax{} : Softmax{lse * kLog2E, 1}; }
 
-  LATENTIA_HD float lse() const { return (peak + std::log2(mass)) * kLn2; }
+  LATENTIA_HD float lse() const { return (peak + binary_log(mass)) * kLn2; }
 };
 
 // What logits are measured from: subtracting the peak of a row with no keys would give NaN.
 LATENTIA_HD float origin_of(float peak) { return peak == -kInf ? 0.0F : peak; }
+
+// What is left of a weight when its row's peak rises.
+LATENTIA_HD float decay(float old_peak, float new_peak) { return power_of_two(old_peak - origin_of(new_peak)); }
 
 struct Merged {
   Softmax state;
@@ -46,7 +40,7 @@ struct Merged {
 // Joins two disjoint sets of keys. Merging with an empty set changes nothing; a NaN mass spreads.
 LATENTIA_HD Merged merge(Softmax a, Softmax b) {
   const float peak = std::fmax(a.peak, b.peak);
-  Merged merged{{peak, 0}, power_of_two(a.peak - origin_of(peak)), power_of_two(b.peak - origin_of(peak))};
+  Merged merged{{peak, 0}, decay(a.peak, peak), decay(b.peak, peak)};
   merged.state.mass = merged.blend(a.mass, b.mass);
   return merged;
 }
@@ -60,7 +54,7 @@ struct Finished {
 LATENTIA_HD Finished finish(Softmax keys, float sink_logit, bool sink_in_lse) {
   if (sink_logit == kInf) return {0 * keys.mass, sink_in_lse ? kInf + keys.mass : keys.lse()};
   const Merged all = merge(keys, {sink_logit * kLog2E, 1});
-  const float factor = all.state.mass == 0 ? 0 : all.weight_a / all.state.mass;
+  const float factor = all.state.mass == 0 ? 0 : all.weight_a * reciprocal(all.state.mass);
   if (!sink_in_lse) return {factor, keys.lse()};
   return {factor, keys.mass == 0 ? sink_logit : all.state.lse()};
 }

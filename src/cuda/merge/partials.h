@@ -1,0 +1,81 @@
+// The workspace in which teams leave the parts of units that they share, and the kernel that merges them.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "core/arrays.h"
+#include "core/divisor.h"
+#include "core/portable.h"
+#include "core/softmax.h"
+
+namespace latentia::gpu {
+
+// Also the most leaves in a unit: the merge kernel takes one part from each.
+inline constexpr int kMaxTeamsLog2 = 7;
+inline constexpr int kMaxTeams = 1 << kMaxTeamsLog2;
+
+// What a team computed of a unit that it shares. Each team has two: for its first segment and for its last.
+struct Leftover {
+  static constexpr int kNone = -1;
+
+  struct alignas(16) Part {
+    int unit = kNone;
+    int first_slot = 0;  // one slot for each subtree of the leaves, or a single one without batch_invariant
+    core::Range leaves;
+  } part;
+
+  struct alignas(16) Whole {
+    int request = 0;
+    int first_token = 0;
+    core::Range rows;
+    int leaves = 0;
+  } whole;
+};
+
+// A slot holds a unit's rows before normalisation, in fp32: their weighted sums and their softmax states.
+struct Partials {
+  // Warps that hold different columns of a row each keep their own copy of its state, so none waits for another.
+  static constexpr int kStateCopies = 8;
+  // Sums lie in blocks of 8 rows by 8 columns, which both accumulator layouts write in whole sectors.
+  static constexpr int kBlock = 8;
+  static constexpr std::size_t kTableBytes = 2 * kMaxTeams * sizeof(Leftover);
+
+  std::byte* workspace = nullptr;
+  int rows = 0;
+  int width = 0;
+  int slots_per_team = 0;
+
+  LATENTIA_HD int slot_bytes() const {
+    return rows * static_cast<int>(width * sizeof(float) + kStateCopies * sizeof(core::Softmax));
+  }
+  std::size_t bytes(int teams) const { return kTableBytes + std::size_t{1} * teams * slots_per_team * slot_bytes(); }
+
+  LATENTIA_HD Leftover* leftovers() const { return reinterpret_cast<Leftover*>(workspace); }
+
+  LATENTIA_HD unsigned slot_offset(int slot) const { return kTableBytes + slot * slot_bytes(); }
+
+  LATENTIA_HD float* sums(unsigned slot_offset) const { return reinterpret_cast<float*>(workspace + slot_offset); }
+
+  LATENTIA_HD core::Softmax* states(unsigned slot_offset, int copy) const {
+    return reinterpret_cast<core::Softmax*>(workspace + (slot_offset + rows * (width * 4 + copy * 8)));
+  }
+
+  // Offsets add: that of (a + b, c + d) is that of (a, c) plus that of (b, d) when no sum carries out of a block.
+  LATENTIA_HD static constexpr int offset(unsigned row, unsigned column, int width) {
+    return static_cast<int>((row / kBlock * width + column / kBlock * kBlock + row % kBlock) * kBlock + column % kBlock);
+  }
+};
+
+struct SplitMerge {
+  Partials partials;
+  core::Results results;
+  core::Divisor heads;
+  int teams = 0;
+  bool batch_invariant = false;
+  long long* trace;  // KNOB
+};
+
+void merge_splits(const SplitMerge& merge, void* stream);
+
+}  // namespace latentia::gpu

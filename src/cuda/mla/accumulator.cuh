@@ -1,0 +1,176 @@
+// A value thread's share of a block's output: its weighted sums, and where they go at the end of a leaf.
+#pragma once
+
+#include "core/fold.h"
+#include "cuda/mla/block.cuh"
+#include "cuda/tile/elements.cuh"
+#include "cuda/tile/wgmma.cuh"
+
+namespace latentia::gpu {
+
+// Tells the merge kernel what the team leaves in the slots from first_slot on. Called by one thread of the team.
+__device__ __forceinline__ void record_leftover(const MlaParams& params, const core::Segment& segment, int first_slot) {
+  const core::Unit& unit = segment.unit;
+  params.partials.leftovers()[2 * team_index() + (first_slot > 0)] = {
+      .part = {unit.index, first_slot, segment.leaves},
+      .whole = {unit.request_index, unit.request.first_token, unit.rows, unit.leaves}};
+}
+
+template <class Mainloop, int kBlockRows>
+struct Accumulator {
+  using Sums = typename Mainloop::Sums;
+  using Rows = BlockRows<kBlockRows>;
+  using Run = Packet<float, Sums::kAdjacent>;
+  static constexpr int kWidth = Mainloop::Tile::kSlabs * kSlabColumns;
+
+  Sums sums = {};
+  core::Softmax states[Sums::kRows];
+
+  // Follows the score warps to their new peaks. In a long context most tiles raise none.
+  __device__ __forceinline__ void rescale(const core::Softmax* latest) {
+    float weights[Sums::kRows];
+    bool any_rose = false;
+#pragma unroll
+    for (int i = 0; i < Sums::kRows; ++i) {
+      const float peak = latest[Sums::row(threadIdx.x, i)].peak;
+      weights[i] = core::decay(states[i].peak, peak);
+      any_rose |= peak != states[i].peak && states[i].peak != -core::kInf;
+      states[i].peak = peak;
+    }
+    if (!__any_sync(kAllLanes, any_rose)) return;
+#pragma unroll
+    for (int i = 0; i < Sums::kRows; ++i) {
+#pragma unroll
+      for (int k = 0; k < Sums::kPerRow; ++k) sums.at(i, k) *= weights[i];
+    }
+  }
+
+  __device__ __forceinline__ void take_masses(const core::Softmax (&latest)[Sums::kWarpsPerRow][kBlockRows]) {
+#pragma unroll
+    for (int i = 0; i < Sums::kRows; ++i) {
+      const int row = Sums::row(threadIdx.x, i);
+      states[i].mass = latest[0][row].mass;
+#pragma unroll
+      for (int warp = 1; warp < Sums::kWarpsPerRow; ++warp) states[i].mass += latest[warp][row].mass;
+    }
+  }
+
+  // Folds the leaves up to `end_leaf` into the team's stack of `held` slots, or stores the results of a complete unit.
+  __device__ __forceinline__ void retire(const MlaParams& params, const core::Segment& segment, int end_leaf, int& held) {
+    const Rows rows{params, segment.unit};
+    const unsigned thread = late_thread_index();
+    if (params.problem.batch_invariant) {
+      const core::Range subtree = core::subtree_of(end_leaf - 1, segment.leaves, segment.unit.leaves);
+      const int merges = warp_uniform(core::merges_after(end_leaf - 1, subtree));
+#pragma unroll 1
+      for (const int left = held - merges; held > left;) absorb(Slot(rows, thread, --held));
+    }
+    if (warp_uniform(end_leaf == segment.leaves.end && segment.is_whole())) {
+      store_results(rows, thread);
+    } else {
+      store_partial(Slot(rows, thread, held++));
+    }
+  }
+
+ private:
+  __device__ __forceinline__ static int first_channel(unsigned thread) { return thread / kWarpgroupSize * (kWidth / 2); }
+
+  // The thread's places in one of the team's slots. Rows move in whole blocks of 8, so that no lane branches alone.
+  class Slot {
+   public:
+    __device__ __forceinline__ Slot(Rows rows, unsigned thread, int index) : leads_row(Sums::leads_row(thread)) {
+      const Partials& partials = rows.params.partials;
+      const unsigned slot = partials.slot_offset(team_index() * partials.slots_per_team + index);
+      const int row = Sums::row(thread, 0);
+      const int copy = thread / kWarpSize / (kWarpgroupWarps / Sums::kWarpsPerRow);
+      sums_ = partials.sums(slot) + Partials::offset(Rows::in_unit(row), first_channel(thread) + Sums::first_column(thread), kWidth);
+      states_ = partials.states(slot, copy) + Rows::in_unit(row);
+      rows_left_ = warp_uniform(rows.unit.rows.end - rows.in_request(row));
+    }
+
+    __device__ __forceinline__ bool has_row(int i) const { return Sums::row_offset(i) / Partials::kBlock * Partials::kBlock < rows_left_; }
+    __device__ __forceinline__ core::Softmax& state(int i) const { return states_[Sums::row_offset(i)]; }
+    __device__ __forceinline__ Run& run(int i, int k) const {
+      return reinterpret_cast<Run&>(sums_[Partials::offset(Sums::row_offset(i), Sums::column_offset(k), kWidth)]);
+    }
+
+    const bool leads_row;
+
+   private:
+    float* sums_;
+    core::Softmax* states_;
+    int rows_left_;
+  };
+
+  __device__ __forceinline__ Run run(int i, int k) {
+    Run run;
+#pragma unroll
+    for (int j = 0; j < Sums::kAdjacent; ++j) run.values[j] = sums.at(i, k + j);
+    return run;
+  }
+
+  __device__ __forceinline__ void store_partial(const Slot& slot) {
+#pragma unroll
+    for (int i = 0; i < Sums::kRows; ++i) {
+      if (!slot.has_row(i)) break;
+#pragma unroll
+      for (int k = 0; k < Sums::kPerRow; k += Sums::kAdjacent) {
+#ifdef POLICY  // KNOB
+        std::uint64_t pol = 0x14F0000000000000; const Run r = run(i, k);
+        if constexpr (Sums::kAdjacent == 1) asm volatile("st.global.L2::cache_hint.f32 [%0], %1, %2;" ::"l"(&slot.run(i, k)), "f"(r.values[0]), "l"(pol) : "memory");
+        else asm volatile("st.global.L2::cache_hint.v2.f32 [%0], {%1, %2}, %3;" ::"l"(&slot.run(i, k)), "f"(r.values[0]), "f"(r.values[1]), "l"(pol) : "memory");
+#else
+        slot.run(i, k) = run(i, k);
+#endif
+      }
+      if (slot.leads_row) slot.state(i) = states[i];
+    }
+    __syncwarp();
+  }
+
+  // Merges in a result that this warp stored, as the left operand. A slot's missing rows hold stale values, which go to
+  // rows that are never results; reading them lets all the loads fly together.
+  __device__ __forceinline__ void absorb(const Slot& slot) {
+#pragma unroll
+    for (int i = 0; i < Sums::kRows; ++i) {
+      const core::Merged merged = core::merge(slot.state(i), states[i]);
+      states[i] = merged.state;
+#pragma unroll
+      for (int k = 0; k < Sums::kPerRow; k += Sums::kAdjacent) {
+        const Run left = slot.run(i, k);
+#pragma unroll
+        for (int j = 0; j < Sums::kAdjacent; ++j) sums.at(i, k + j) = merged.blend(left.values[j], sums.at(i, k + j));
+        if (Mainloop::kTensorBound && k % 8 == 6) __syncwarp();  // there are registers for no more loads in flight
+      }
+    }
+    __syncwarp();  // before a leader overwrites the states
+  }
+
+  __device__ __forceinline__ void store_results(Rows rows, unsigned thread) {
+    using Element = typename Mainloop::Element;
+    const core::Results& results = rows.params.problem.results;
+    const core::Unit& unit = rows.unit;
+    const int first_column = first_channel(thread) + Sums::first_column(thread);
+#pragma unroll
+    for (int i = 0; i < Sums::kRows; ++i) {
+      const int row = Sums::row(thread, i);
+      const bool live = rows.is_live(row);
+      const ResultRow result = ResultRow::of(results, rows.params.schedule.heads, unit.request_index,
+                                             unit.request.first_token, rows.in_request(row));
+      if (!unit.request.valid) states[i].mass = core::kNaN;
+      const float factor = result.finish(states[i], live && first_column == 0);
+      if (results.dtype != core::Dtype::kFloat32) {
+        Mainloop::store_row(sums, thread, i, factor, reinterpret_cast<Element*>(result.out()) + first_channel(thread), live);
+      } else if (live) {
+        float* first = reinterpret_cast<float*>(result.out()) + first_column;
+#pragma unroll
+        for (int k = 0; k < Sums::kPerRow; k += Sums::kAdjacent) {
+          store_floats(first, Sums::column_offset(k), core::Dtype::kFloat32, run(i, k), factor);
+        }
+      }
+      __syncwarp();
+    }
+  }
+};
+
+}  // namespace latentia::gpu

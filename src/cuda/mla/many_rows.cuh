@@ -1,0 +1,158 @@
+// The mainloop for 64 query rows, which fill wgmma's M side:
+//
+//   scores [64 rows x 48 keys]       = Q [rows x 576] * K^T
+//   output [64 rows x 256 channels] += P [rows x keys] * V, in each of the two value warpgroups
+//
+// The score warps hold the latent part of Q in registers. That keeps shared memory traffic under the tensor time, and
+// frees the room for a deep ring of key tiles. A tile has 48 keys because the scores of 64 do not fit beside Q.
+#pragma once
+
+#include <cute/arch/copy_sm75.hpp>
+#include <cute/arch/copy_sm90.hpp>
+
+#include "cuda/mla/block.cuh"
+#include "cuda/tile/elements.cuh"
+#include "cuda/tile/fragment.cuh"
+#include "cuda/tile/key_tile.cuh"
+
+#ifndef TURN_STEP
+#define TURN_STEP 32
+#endif
+#ifndef SCORE_REGS
+#define SCORE_REGS 184
+#endif
+
+namespace latentia::gpu {
+
+template <class ElementType, int kLatent, int kKeys>
+struct ManyRows {
+  static constexpr int kRows = 64;
+  using Element = ElementType;
+  using Tile = KeyTile<kKeys, kLatent, kRows>;
+  using Scores = RowsOnM<kKeys>;
+  using Sums = RowsOnM<kLatent / 2>;
+
+  static constexpr bool kTensorBound = true;
+  static constexpr int kScoreRegisters = SCORE_REGS;
+  static constexpr int kValueRegisters = (504 - SCORE_REGS) / 2;
+
+  struct Storage {
+    Slab<kRows> rope_queries;
+  };
+
+  class ScoreWarps {
+   public:
+    __device__ __forceinline__ explicit ScoreWarps(Storage& storage) : storage_(storage) {}
+
+    // Each warp reads its 16 rows in whole lines, then turns them into wgmma operands, a slab at a time, by way of its
+    // own rows of the rotary slab.
+    __device__ __forceinline__ void load_queries(BlockRows<kRows> rows) {
+      const core::MlaProblem& problem = rows.params.problem;
+      const unsigned thread = late_thread_index();
+      const int chunk = thread % kSlabChunks;
+      const auto row = [&](int pass) { return warp_in_group(thread) * 16 + pass * 4 + thread % kWarpSize / kSlabChunks; };
+      uint4 rope[kSlabSteps];
+#pragma unroll
+      for (int pass = 0; pass < kSlabSteps; ++pass) {
+        const bool live = rows.is_live(row(pass));
+        const uint4* latent = rows.chunks(problem.q_latent, row(pass)) + chunk;
+#pragma unroll
+        for (int slab = 0; slab < Tile::kSlabs; ++slab) {
+          queries_[slab][pass] = live ? __ldcg(latent + slab * kSlabChunks) : uint4{};
+        }
+        const bool has_rope = live && chunk * kChunkValues < problem.cache.rope.width;
+        rope[pass] = has_rope ? __ldcg(rows.chunks(problem.q_rope, row(pass)) + chunk) : uint4{};
+      }
+      const auto stage = [&](const uint4(&lines)[kSlabSteps]) {
+        __syncwarp();
+#pragma unroll
+        for (int pass = 0; pass < kSlabSteps; ++pass) storage_.rope_queries.chunk(row(pass), chunk) = lines[pass];
+        __syncwarp();
+      };
+#pragma unroll
+      for (auto& slab : queries_) {
+        stage(slab);
+#pragma unroll
+        for (int step = 0; step < kSlabSteps; ++step) {
+          uint4& operand = slab[step];
+          cute::SM75_U32x4_LDSM_N::copy(matrix_row(storage_.rope_queries, thread, step), operand.x, operand.y, operand.z, operand.w);
+        }
+      }
+      stage(rope);
+      cutlass::arch::fence_view_async_shared();
+      cutlass::arch::NamedBarrier::sync(kWarpgroupSize, kScoreWarpsBarrier);
+    }
+
+    template <class Early, class Late>
+    __device__ __forceinline__ void multiply(const Tile& tile, Scores& scores, Early early, Late late) {
+      using Product = Wgmma<Element, kKeys>;
+      constexpr int kLatentSteps = Tile::kSlabs * kSlabSteps;
+      const SharedOperand latent = tile.latent_operand();
+      const SharedOperand rope(tile.rope);
+      const SharedOperand rope_queries(storage_.rope_queries);
+      begin_products(scores.values);
+#pragma unroll
+      for (int step = 0; step < kSlabSteps; ++step) {
+        Product::multiply(scores.values, rope_queries.slab_step(step), rope.slab_step(step), step > 0);
+      }
+#pragma unroll
+      for (int step = 0; step < kLatentSteps; ++step) {
+        Product::multiply(scores.values, queries_[step / kSlabSteps][step % kSlabSteps], latent.slab_step(step, sizeof(Atom)));
+        if (step == 7) early();
+        if (step + 1 == TURN_STEP * kLatentSteps / 32) late();
+      }
+      cute::warpgroup_commit_batch();
+      await_products(scores.values);
+      if (TURN_STEP > 40) late();
+    }
+
+    // A warp has whole rows, so the peaks are final. On return every score warp is done with the tile's keys.
+    __device__ __forceinline__ void meet(float (&/*peaks*/)[Scores::kRows]) {
+      cutlass::arch::NamedBarrier::sync(kWarpgroupSize, kScoreWarpsBarrier);
+    }
+
+    // Stores 16 rows by 16 keys of weights.
+    __device__ __forceinline__ static void store_weights(Tile& tile, int index, const uint4& pairs) {
+      cute::SM90_U32x4_STSM_N::copy(pairs.x, pairs.y, pairs.z, pairs.w, matrix_row(tile.weights, threadIdx.x, index));
+    }
+
+   private:
+    // This lane's address when its warp moves 16 rows by 16 columns as four 8 x 8 matrices.
+    template <class Operand>
+    __device__ __forceinline__ static cute::uint128_t& matrix_row(Operand& operand, unsigned thread, int step) {
+      return reinterpret_cast<cute::uint128_t&>(operand.chunk(warp_in_group(thread) * 16 + thread % 16, step * 2 + thread / 16 % 2));
+    }
+
+    Storage& storage_;
+    uint4 queries_[Tile::kSlabs][kSlabSteps];
+  };
+
+  __device__ __forceinline__ static void start_values(const Tile& tile, int half, Sums& sums) {
+    const SharedOperand values = tile.latent_operand(half * Tile::kSlabs / 2);
+    const SharedOperand weights(tile.weights);
+    begin_products(sums.values);
+#pragma unroll
+    for (int step = 0; step < kKeys / kStepDepth; ++step) {
+      const int offset = Tile::key_step_bytes(step);
+      Wgmma<Element, kLatent / 2, Major::K, Major::MN>::multiply(sums.values, weights.matrix_step(step), values.at(offset));
+    }
+    cute::warpgroup_commit_batch();
+  }
+
+  // Writes row i of a warpgroup's channels, if it is live. The four lanes of a row trade pairs to store 16 bytes each.
+  __device__ __forceinline__ static void store_row(Sums& sums, unsigned thread, int i, float factor, Element* channels, bool live) {
+#pragma unroll
+    for (int k = 0; k < Sums::kPerRow; k += 8) {
+      std::uint32_t pairs[4];
+#pragma unroll
+      for (int p = 0; p < 4; ++p) {
+        pairs[p] = pack_pair<Element>(sums.at(i, k + 2 * p) * factor, sums.at(i, k + 2 * p + 1) * factor);
+      }
+      transpose_quad(thread, pairs);
+      auto* chunks = reinterpret_cast<uint4*>(channels + Sums::column_offset(k));
+      if (live) chunks[thread % 4] = make_uint4(pairs[0], pairs[1], pairs[2], pairs[3]);
+    }
+  }
+};
+
+}  // namespace latentia::gpu

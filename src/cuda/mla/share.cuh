@@ -1,0 +1,137 @@
+// How a block finds its team's share of the work from the live lengths.
+#pragma once
+
+#include <cub/warp/warp_scan.cuh>
+
+#include "cuda/mla/block.cuh"
+
+namespace latentia::gpu {
+
+// The team's segments near the one in progress, ended by one with no tiles.
+//
+// While the value warps work on segment n, loads reach at most segment n + kAhead. The entry after that is written as
+// they begin n, and the `drained` barrier of its first tile shows it to all of them.
+class SegmentList {
+  using WarpScan = cub::WarpScan<int>;
+
+ public:
+  static constexpr int kAhead = 5;
+
+  // Needed only until the first queries are loaded.
+  struct Scratch {
+    core::Request requests[kBlockThreads];
+    int warp_costs[kBlockWarps];
+    WarpScan::TempStorage scans[kBlockWarps];
+  };
+
+  __device__ __forceinline__ const core::Segment& operator[](int n) const { return ring_[n & (kRing - 1)]; }
+
+  // With a thread for each unit, start() reads every length once and keeps it, so that it can be checked later.
+  __device__ __forceinline__ static bool keeps_requests(const MlaParams& params) {
+    return params.schedule.units <= kBlockThreads;
+  }
+
+  // Whether one request differs from the one that start() kept.
+  __device__ __forceinline__ static bool is_outdated(const MlaParams& params, const Scratch& scratch) {
+    const int unit = kBlockThreads - 1 - threadIdx.x;  // the score warps first: the others have pages to look up
+    return unit < params.schedule.units && read_request(params, unit) != scratch.requests[unit];
+  }
+
+  // The whole block lays out the cost line, finds its two cuts and lists the first segments.
+  __device__ __forceinline__ void start(const MlaParams& params, Scratch& scratch) {
+    const core::Schedule& schedule = params.schedule;
+    const int warp = warp_index();
+    const int each = core::ceil_div<unsigned>(schedule.units, kBlockThreads);
+    const int first = threadIdx.x * each;
+    const int end = min(first + each, schedule.units);
+    const auto request_of = [&](int unit) { return each == 1 ? scratch.requests[unit] : read_request(params, unit); };
+
+    int cost = 0;
+#pragma unroll 1
+    for (int unit = first; unit < end;) {
+      const core::Request request = scratch.requests[threadIdx.x] = read_request(params, unit);
+      cost += schedule.cost(params.problem, unit, request);
+      unit = schedule.after(unit, request);
+    }
+    int start = 0;
+    WarpScan(scratch.scans[warp]).ExclusiveSum(cost, start);
+    if (lane_index() == kWarpSize - 1) scratch.warp_costs[warp] = start + cost;
+    if (threadIdx.x < 2) cuts_[threadIdx.x] = schedule.end_of_work();
+    __syncthreads();
+    TRACE_MARK(1000);
+
+    const int warp_cost = lane_index() < kBlockWarps ? scratch.warp_costs[lane_index()] : 0;
+    start += __reduce_add_sync(kAllLanes, lane_index() < warp ? warp_cost : 0);
+    const int total = __reduce_add_sync(kAllLanes, warp_cost);
+    if (cost > 0) {
+      const float scale = schedule.shares_per_cost(total);
+      const auto holds_cut = [&](core::Stretch stretch, int side) {
+        return schedule.can_begin(team_index() + side) && stretch.holds(team_index() + side);
+      };
+      const core::Stretch own = core::Stretch::of(start, cost, scale);
+#pragma unroll 1
+      for (int unit = holds_cut(own, 0) || holds_cut(own, 1) ? first : end; unit < end;) {
+        int next = end;
+        if (each > 1) {
+          const core::Request request = read_request(params, unit);
+          cost = schedule.cost(params.problem, unit, request);
+          next = schedule.after(unit, request);
+        }
+        const core::Stretch stretch = core::Stretch::of(start, cost, scale);
+#pragma unroll
+        for (int side = 0; side < 2; ++side) {
+          if (holds_cut(stretch, side)) cuts_[side] = schedule.cut(team_index() + side, unit, stretch, scale);
+        }
+        start += cost;
+        unit = next;
+      }
+    }
+    __syncthreads();
+    TRACE_MARK(1001);
+    if (warp == 0) list(params, {0, kAhead + 1}, cuts_[0].unit, request_of);
+    __syncthreads();
+  }
+
+  // Called by one value warp as it begins segment n.
+  __device__ __forceinline__ void list_ahead(const MlaParams& params, int n) {
+    if (is_complete_) return;  // once loads stop, nothing holds the warps within two segments of each other
+    const int first_unit = (*this)[n + kAhead].unit.index + 1;
+    list(params, {n + kAhead + 1, n + kAhead + 2}, first_unit, [&](int unit) { return read_request(params, unit); });
+  }
+
+ private:
+  static constexpr int kRing = 8;  // from the segment before n, where a slow warp may still be, to the one being written
+
+  __device__ __forceinline__ static core::Request read_request(const MlaParams& params, int unit) {
+    return params.problem.request(params.schedule.request_of(unit));
+  }
+
+  // A warp tries 32 units at a time, and fills the entries with those that have tiles for this team.
+  template <class RequestOf>
+  __device__ __forceinline__ void list(const MlaParams& params, core::Range entries, int first_unit, RequestOf request_of) {
+    const core::Schedule& schedule = params.schedule;
+#pragma unroll 1
+    while (true) {
+      const bool is_past_end = first_unit + lane_index() > cuts_[1].unit;
+      const int unit = is_past_end ? cuts_[1].unit : first_unit + lane_index();
+      const core::Request request = request_of(unit);
+      core::Segment segment = schedule.segment(params.problem, unit, request, cuts_[0], cuts_[1]);
+      if (is_past_end) segment.tiles = {};
+      const bool is_listed = is_past_end || !segment.tiles.empty();
+      const unsigned listed = __ballot_sync(kAllLanes, is_listed);
+      const int entry = entries.begin + __popc(listed & ((1U << lane_index()) - 1));
+      if (is_listed && entry < entries.end) ring_[entry & (kRing - 1)] = segment;
+      if (is_listed && entry + 1 == entries.end) is_complete_ = is_past_end;
+      entries.begin += __popc(listed);
+      if (entries.empty()) break;
+      first_unit = __shfl_sync(kAllLanes, schedule.after(unit, request), kWarpSize - 1);
+    }
+    __syncwarp();
+  }
+
+  core::Segment ring_[kRing];
+  core::Cut cuts_[2];
+  bool is_complete_;
+};
+
+}  // namespace latentia::gpu

@@ -1,0 +1,88 @@
+// Reading and writing floating-point values of the caller's types.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include <cstddef>
+#include <cstdint>
+#include <type_traits>
+
+#include "core/arrays.h"
+#include "core/divisor.h"
+#include "core/softmax.h"
+
+namespace latentia::gpu {
+
+template <class Element>
+__device__ __forceinline__ std::uint32_t pack_pair(float low, float high) {
+  if constexpr (std::is_same_v<Element, __half>) {
+    const __half2 pair = __floats2half2_rn(low, high);
+    return reinterpret_cast<const std::uint32_t&>(pair);
+  } else {
+    const __nv_bfloat162 pair = __floats2bfloat162_rn(low, high);
+    return reinterpret_cast<const std::uint32_t&>(pair);
+  }
+}
+
+// kCount adjacent values that move together, in accesses of up to 16 bytes.
+template <class Element, int kCount>
+struct alignas(core::smaller<std::size_t>(sizeof(Element) * kCount, 16)) Packet {
+  Element values[kCount];
+};
+
+// Calls `action` with a value of the type that `dtype` names.
+template <class Action>
+__device__ __forceinline__ void with_element(core::Dtype dtype, Action action) {
+  if (dtype == core::Dtype::kBfloat16) return action(__nv_bfloat16{});
+  if (dtype == core::Dtype::kFloat16) return action(__half{});
+  action(float{});
+}
+
+template <int kCount>
+__device__ __forceinline__ Packet<float, kCount> load_floats(const void* row, int column, core::Dtype dtype) {
+  Packet<float, kCount> floats;
+  with_element(dtype, [&]<class Element>(Element) {
+    const auto packet = *reinterpret_cast<const Packet<Element, kCount>*>(static_cast<const Element*>(row) + column);
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) floats.values[i] = static_cast<float>(packet.values[i]);
+  });
+  return floats;
+}
+
+template <int kCount>
+__device__ __forceinline__ void store_floats(void* row, int column, core::Dtype dtype, Packet<float, kCount> floats,
+                                             float factor) {
+  with_element(dtype, [&]<class Element>(Element) {
+    Packet<Element, kCount> packet;
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) packet.values[i] = static_cast<Element>(floats.values[i] * factor);
+    *reinterpret_cast<Packet<Element, kCount>*>(static_cast<Element*>(row) + column) = packet;
+  });
+}
+
+// Where one row's results go.
+struct ResultRow {
+  const core::Results& results;
+  int request;
+  int token;
+  int head;
+
+  __device__ __forceinline__ static ResultRow of(const core::Results& results, core::Divisor heads, int request,
+                                                 int first_token, int row) {
+    return {results, request, first_token + heads.quotient(row), heads.remainder(row)};
+  }
+
+  __device__ __forceinline__ std::byte* out() const { return results.out.at(request, token, head); }
+
+  // Adds the head's sink to a complete row, and gives the factor that turns its weighted sum into its output.
+  __device__ __forceinline__ float finish(core::Softmax state, bool store_lse) const {
+    const core::SinkLogits& sinks = results.sinks;
+    const float sink = sinks.data ? load_floats<1>(sinks.data, head, sinks.dtype).values[0] : -core::kInf;
+    const core::Finished finished = core::finish(state, sink, sinks.in_lse);
+    if (store_lse) *reinterpret_cast<float*>(results.lse.at(request, token, head)) = finished.lse;
+    return finished.factor;
+  }
+};
+
+}  // namespace latentia::gpu
