@@ -8,8 +8,8 @@
 namespace latentia::core {
 
 #ifdef __CUDA_ARCH__
-#define LATENTIA_APPROXIMATE(instruction, x, exact)                     \
-  float result;                                                         \
+#define LATENTIA_APPROXIMATE(instruction, x, exact)                   \
+  float result;                                                       \
   asm(instruction ".approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x)); \
   return result
 #else

@@ -26,7 +26,9 @@ struct Rows {
     return data + request * request_stride + token * token_stride + head * head_stride;
   }
 
-  bool is_aligned(int bytes) const { return (address_of(data) | request_stride | token_stride | head_stride) % bytes == 0; }
+  bool is_aligned(int bytes) const {
+    return (address_of(data) | request_stride | token_stride | head_stride) % bytes == 0;
+  }
 };
 
 // Contiguous int32 or int64 values. An absent optional argument has no data.

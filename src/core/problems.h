@@ -42,7 +42,8 @@ struct MlaProblem {
 
   LATENTIA_HD Request request(int index) const {
     const Range keys{kv_starts ? kv_starts.saturated(index) : 0, kv_lengths.saturated(index)};
-    const Range given = q_offsets ? Range{q_offsets.saturated(index), q_offsets.saturated(index + 1)} : Range{0, max_q_len};
+    const Range given =
+        q_offsets ? Range{q_offsets.saturated(index), q_offsets.saturated(index + 1)} : Range{0, max_q_len};
     const int first_token = clamped(given.begin, 0, tokens);
     const int queries = smaller(clamped(given.end, first_token, tokens) - first_token, max_q_len);
     const bool valid = keys.begin >= 0 && keys.end >= 0 && keys.end <= page_table.capacity &&

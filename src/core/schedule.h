@@ -96,7 +96,7 @@ struct Schedule {
     return rows.empty() ? 0 : smaller(tile_keys.quotient(larger(count - 1, 0)) + 1 + unit_cost, max_cost);
   }
 
-  LATENTIA_HD float shares_per_cost(int total_cost) const {
+  LATENTIA_HD float shares_per_cost(int total_cost, int largest_cost) const {
     const auto total = static_cast<float>(total_cost);
     const auto count = static_cast<float>(units);
     const auto available = static_cast<float>(teams);
@@ -107,13 +107,8 @@ struct Schedule {
     const float tiles_each = larger(std::rint(square_root(tiles * partial_cost)), 1.0F);
     const float used = smaller(available, larger(count, std::ceil((tiles - 0.5F) * reciprocal(tiles_each))));
 
-    // Cutting each unit alike, or not at all, idles some teams, but saves a second segment in each of the others.
-    // The halves keep an approximate division on the right side of a whole number.
-    const float aligned = count <= used ? std::floor((used + 0.5F) * reciprocal(count)) * count
-                                        : count * reciprocal(std::ceil((count - 0.5F) * reciprocal(used)));
-    const float saving = static_cast<float>(unit_cost) + partial_cost * used;
-    const bool aligns = total * used <= aligned * (total * slack + saving * used);
-    return (aligns ? aligned : used) * reciprocal(total);
+    const bool is_even = static_cast<float>(largest_cost - unit_cost) * count <= total;
+    return (is_even ? shares_of_even_units(total, used) : used) * reciprocal(total);
   }
 
   // Where a team begins, given the unit whose stretch holds it. Teams that no stretch holds begin at end_of_work().
@@ -123,7 +118,7 @@ struct Schedule {
     // A sliver of a unit is not worth its partial result.
     const float sliver = smaller(static_cast<float>(unit_cost) * shares_per_cost, 0.125F);
     if (smaller(before, behind) <= sliver) return {unit, before < behind ? 0.0F : 1.0F};
-    return {unit, before * reciprocal(stretch.end - stretch.begin), 0.25F * reciprocal(shares_per_cost)};
+    return {unit, before * reciprocal(stretch.end - stretch.begin), 0.125F * reciprocal(shares_per_cost)};
   }
 
   LATENTIA_HD Cut end_of_work() const { return {units - 1, 1}; }
@@ -143,7 +138,7 @@ struct Schedule {
     const int tiles = unit.rows.empty() ? 0 : larger(unit.key_tiles.count(), 1);
     unit.leaves = tiles;
     if (problem.batch_invariant) {
-      unit.leaf_tiles = larger(((tiles - 1) >> max_leaves_log2) + 1, min_leaf_tiles);
+      unit.leaf_tiles = leaf_tiles_of(request, tiles);
       unit.leaves = ceil_div(tiles, unit.leaf_tiles);
     }
     const auto leaf_at = [&](Cut cut, int elsewhere) {
@@ -161,6 +156,29 @@ struct Schedule {
   }
 
  private:
+  // Cutting equal units alike, or not at all, idles some teams, but saves a second segment in each of the others.
+  // The halves keep an approximate division on the right side of a whole number.
+  LATENTIA_HD float shares_of_even_units(float total, float used) const {
+    const auto count = static_cast<float>(units);
+    const float most_splits = std::floor((used + 0.5F) * reciprocal(count));
+    // The merge is a binary tree, in which a few parts past a power of two take as long as twice as many.
+    const float round_splits = power_of_two_above(0.5F * most_splits + 0.25F);
+    const float splits = most_splits <= 1.2F * round_splits ? round_splits : most_splits;
+    const float aligned =
+        count <= used ? splits * count : count * reciprocal(std::ceil((count - 0.5F) * reciprocal(used)));
+    const float partials_saved = used + smaller(count, used) - (most_splits > 1 ? aligned : 0);
+    const float saving = static_cast<float>(unit_cost) + partial_cost * partials_saved;
+    return total * used <= aligned * (total * slack + saving * used) ? aligned : used;
+  }
+
+  // Small leaves let one request fill the device, but a leaf's result costs about as much to fold as a quarter of a
+  // tile for every 16 rows. So leaves grow with the request, and faster with more rows.
+  LATENTIA_HD int leaf_tiles_of(const Request& request, int tiles) const {
+    const bool has_more_rows = request.sequence.queries * heads.value() > 16;
+    const int preferred = has_more_rows ? smaller(tiles / 16, 8) : smaller(3 * tiles / 64, 4);
+    return larger(larger(preferred, min_leaf_tiles), ((tiles - 1) >> max_leaves_log2) + 1);
+  }
+
   LATENTIA_HD static float power_of_two_above(float x) {
     return static_cast<float>(1 << static_cast<int>(std::ceil(binary_log(larger(x, 1.0F)))));
   }

@@ -13,7 +13,7 @@ inline constexpr float kLn2 = 0.6931471805599453F;
 
 // The keys seen so far weigh mass * 2^peak in all. The default has seen none.
 struct alignas(8) Softmax {
-  float peak = -kInf;  // the largest logit, in base 2
+  float peak = -kInf;  // in base 2: the largest logit, or one near it
   float mass = 0;
 
   // The state of a normalised result. Other libraries give an empty row an LSE of +inf.

@@ -48,7 +48,8 @@ void copy_slots(const core::SlotCopy& copy, void* stream) {
   };
   const bool is_wide = suits_vectors(copy.latent, copy.cache.latent) && suits_vectors(copy.rope, copy.cache.rope);
   const Grid grid{.blocks = dim3(core::ceil_div<std::int64_t>(copy.tokens, kWarps)), .threads = kWarps * kWarpSize};
-  launch(is_wide ? slot_copy_kernel<kDirection, uint4> : slot_copy_kernel<kDirection, std::uint16_t>, grid, stream, copy);
+  launch(is_wide ? slot_copy_kernel<kDirection, uint4> : slot_copy_kernel<kDirection, std::uint16_t>, grid, stream,
+         copy);
 }
 
 }  // namespace

@@ -16,21 +16,23 @@ inline constexpr int kMaxTeamsLog2 = 7;
 inline constexpr int kMaxTeams = 1 << kMaxTeamsLog2;
 
 // What a team computed of a unit that it shares. Each team has two: for its first segment and for its last.
-struct Leftover {
+struct alignas(16) Leftover {
   static constexpr int kNone = -1;
 
-  struct alignas(16) Part {
-    int unit = kNone;
-    int first_slot = 0;  // one slot for each subtree of the leaves, or a single one without batch_invariant
-    core::Range leaves;
-  } part;
+  int unit = kNone;
+  std::int16_t first_slot = 0;   // one slot for each subtree of the leaves, or a single one without batch_invariant
+  std::int16_t unit_leaves = 0;  // this and `leaves` matter only under batch_invariant
+  core::Range leaves;
+  int request = 0;
+  int first_token = 0;
+  core::Range rows;
+};
 
-  struct alignas(16) Whole {
-    int request = 0;
-    int first_token = 0;
-    core::Range rows;
-    int leaves = 0;
-  } whole;
+// Where a team's work began in the last call that used the workspace.
+struct alignas(16) TeamStart {
+  int units = 0;  // of that call, which tells most other shapes and stale memory apart
+  int request = 0;
+  core::Range keys;
 };
 
 // A slot holds a unit's rows before normalisation, in fp32: their weighted sums and their softmax states.
@@ -39,21 +41,20 @@ struct Partials {
   static constexpr int kStateCopies = 8;
   // Sums lie in blocks of 8 rows by 8 columns, which both accumulator layouts write in whole sectors.
   static constexpr int kBlock = 8;
-  static constexpr std::size_t kTableBytes = 2 * kMaxTeams * sizeof(Leftover);
+  static constexpr std::size_t kTableBytes = kMaxTeams * (2 * sizeof(Leftover) + sizeof(TeamStart));
 
   std::byte* workspace = nullptr;
   int rows = 0;
   int width = 0;
   int slots_per_team = 0;
+  unsigned slot_bytes = rows * (width * sizeof(float) + kStateCopies * sizeof(core::Softmax));
 
-  LATENTIA_HD int slot_bytes() const {
-    return rows * static_cast<int>(width * sizeof(float) + kStateCopies * sizeof(core::Softmax));
-  }
-  std::size_t bytes(int teams) const { return kTableBytes + std::size_t{1} * teams * slots_per_team * slot_bytes(); }
+  std::size_t bytes(int teams) const { return kTableBytes + std::size_t{slot_bytes} * teams * slots_per_team; }
 
   LATENTIA_HD Leftover* leftovers() const { return reinterpret_cast<Leftover*>(workspace); }
+  LATENTIA_HD TeamStart* starts() const { return reinterpret_cast<TeamStart*>(leftovers() + 2 * kMaxTeams); }
 
-  LATENTIA_HD unsigned slot_offset(int slot) const { return kTableBytes + slot * slot_bytes(); }
+  LATENTIA_HD unsigned slot_offset(unsigned slot) const { return kTableBytes + slot * slot_bytes; }
 
   LATENTIA_HD float* sums(unsigned slot_offset) const { return reinterpret_cast<float*>(workspace + slot_offset); }
 
@@ -63,7 +64,8 @@ struct Partials {
 
   // Offsets add: that of (a + b, c + d) is that of (a, c) plus that of (b, d) when no sum carries out of a block.
   LATENTIA_HD static constexpr int offset(unsigned row, unsigned column, int width) {
-    return static_cast<int>((row / kBlock * width + column / kBlock * kBlock + row % kBlock) * kBlock + column % kBlock);
+    return static_cast<int>((row / kBlock * width + column / kBlock * kBlock + row % kBlock) * kBlock +
+                            column % kBlock);
   }
 };
 
@@ -72,8 +74,8 @@ struct SplitMerge {
   core::Results results;
   core::Divisor heads;
   int teams = 0;
+  int max_blocks = 0;
   bool batch_invariant = false;
-  long long* trace;  // KNOB
 };
 
 void merge_splits(const SplitMerge& merge, void* stream);

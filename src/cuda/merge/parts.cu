@@ -54,8 +54,7 @@ __global__ void __launch_bounds__(kWarps* kWarpSize) merge_parts_kernel(const __
 }
 
 bool suits_wide_vectors(const core::MergeProblem& problem) {
-  return problem.width % kWideVector == 0 &&
-         problem.results.out.is_aligned(16) &&
+  return problem.width % kWideVector == 0 && problem.results.out.is_aligned(16) &&
          std::ranges::all_of(problem.parts, [](const core::MergePart& part) { return part.out.is_aligned(16); });
 }
 

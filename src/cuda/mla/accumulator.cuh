@@ -11,9 +11,13 @@ namespace latentia::gpu {
 // Tells the merge kernel what the team leaves in the slots from first_slot on. Called by one thread of the team.
 __device__ __forceinline__ void record_leftover(const MlaParams& params, const core::Segment& segment, int first_slot) {
   const core::Unit& unit = segment.unit;
-  params.partials.leftovers()[2 * team_index() + (first_slot > 0)] = {
-      .part = {unit.index, first_slot, segment.leaves},
-      .whole = {unit.request_index, unit.request.first_token, unit.rows, unit.leaves}};
+  params.partials.leftovers()[2 * team_index() + (first_slot > 0)] = {unit.index,
+                                                                      static_cast<std::int16_t>(first_slot),
+                                                                      static_cast<std::int16_t>(unit.leaves),
+                                                                      segment.leaves,
+                                                                      unit.request_index,
+                                                                      unit.request.first_token,
+                                                                      unit.rows};
 }
 
 template <class Mainloop, int kBlockRows>
@@ -56,24 +60,31 @@ struct Accumulator {
   }
 
   // Folds the leaves up to `end_leaf` into the team's stack of `held` slots, or stores the results of a complete unit.
-  __device__ __forceinline__ void retire(const MlaParams& params, const core::Segment& segment, int end_leaf, int& held) {
+  __device__ __forceinline__ void retire(const MlaParams& params, const core::Segment& segment, int end_leaf,
+                                         int& held) {
     const Rows rows{params, segment.unit};
-    const unsigned thread = late_thread_index();
     if (params.problem.batch_invariant) {
       const core::Range subtree = core::subtree_of(end_leaf - 1, segment.leaves, segment.unit.leaves);
       const int merges = warp_uniform(core::merges_after(end_leaf - 1, subtree));
+      held -= merges;
+      Slot slot(rows, late_thread_index(), held + merges);
 #pragma unroll 1
-      for (const int left = held - merges; held > left;) absorb(Slot(rows, thread, --held));
+      for (int left = merges; left > 0; --left) {
+        slot.step_down(params.partials);
+        absorb(slot);
+      }
     }
     if (warp_uniform(end_leaf == segment.leaves.end && segment.is_whole())) {
-      store_results(rows, thread);
+      store_results(rows, late_thread_index());
     } else {
-      store_partial(Slot(rows, thread, held++));
+      store_partial(Slot(rows, late_thread_index(), held++));
     }
   }
 
  private:
-  __device__ __forceinline__ static int first_channel(unsigned thread) { return thread / kWarpgroupSize * (kWidth / 2); }
+  __device__ __forceinline__ static int first_channel(unsigned thread) {
+    return thread / kWarpgroupSize * (kWidth / 2);
+  }
 
   // The thread's places in one of the team's slots. Rows move in whole blocks of 8, so that no lane branches alone.
   class Slot {
@@ -83,15 +94,23 @@ struct Accumulator {
       const unsigned slot = partials.slot_offset(team_index() * partials.slots_per_team + index);
       const int row = Sums::row(thread, 0);
       const int copy = thread / kWarpSize / (kWarpgroupWarps / Sums::kWarpsPerRow);
-      sums_ = partials.sums(slot) + Partials::offset(Rows::in_unit(row), first_channel(thread) + Sums::first_column(thread), kWidth);
+      sums_ = partials.sums(slot) +
+              Partials::offset(Rows::in_unit(row), first_channel(thread) + Sums::first_column(thread), kWidth);
       states_ = partials.states(slot, copy) + Rows::in_unit(row);
       rows_left_ = warp_uniform(rows.unit.rows.end - rows.in_request(row));
     }
 
-    __device__ __forceinline__ bool has_row(int i) const { return Sums::row_offset(i) / Partials::kBlock * Partials::kBlock < rows_left_; }
+    __device__ __forceinline__ bool has_row(int i) const {
+      return Sums::row_offset(i) / Partials::kBlock * Partials::kBlock < rows_left_;
+    }
     __device__ __forceinline__ core::Softmax& state(int i) const { return states_[Sums::row_offset(i)]; }
     __device__ __forceinline__ Run& run(int i, int k) const {
       return reinterpret_cast<Run&>(sums_[Partials::offset(Sums::row_offset(i), Sums::column_offset(k), kWidth)]);
+    }
+
+    __device__ __forceinline__ void step_down(const Partials& partials) {
+      sums_ -= partials.slot_bytes / sizeof(float);
+      states_ -= partials.slot_bytes / sizeof(core::Softmax);
     }
 
     const bool leads_row;
@@ -114,15 +133,7 @@ struct Accumulator {
     for (int i = 0; i < Sums::kRows; ++i) {
       if (!slot.has_row(i)) break;
 #pragma unroll
-      for (int k = 0; k < Sums::kPerRow; k += Sums::kAdjacent) {
-#ifdef POLICY  // KNOB
-        std::uint64_t pol = 0x14F0000000000000; const Run r = run(i, k);
-        if constexpr (Sums::kAdjacent == 1) asm volatile("st.global.L2::cache_hint.f32 [%0], %1, %2;" ::"l"(&slot.run(i, k)), "f"(r.values[0]), "l"(pol) : "memory");
-        else asm volatile("st.global.L2::cache_hint.v2.f32 [%0], {%1, %2}, %3;" ::"l"(&slot.run(i, k)), "f"(r.values[0]), "f"(r.values[1]), "l"(pol) : "memory");
-#else
-        slot.run(i, k) = run(i, k);
-#endif
-      }
+      for (int k = 0; k < Sums::kPerRow; k += Sums::kAdjacent) slot.run(i, k) = run(i, k);
       if (slot.leads_row) slot.state(i) = states[i];
     }
     __syncwarp();
@@ -140,7 +151,8 @@ struct Accumulator {
         const Run left = slot.run(i, k);
 #pragma unroll
         for (int j = 0; j < Sums::kAdjacent; ++j) sums.at(i, k + j) = merged.blend(left.values[j], sums.at(i, k + j));
-        if (Mainloop::kTensorBound && k % 8 == 6) __syncwarp();  // there are registers for no more loads in flight
+        if (Mainloop::kTensorBound && k % 8 == 6)
+          __threadfence_block();  // there are registers for no more loads in flight
       }
     }
     __syncwarp();  // before a leader overwrites the states
@@ -160,7 +172,8 @@ struct Accumulator {
       if (!unit.request.valid) states[i].mass = core::kNaN;
       const float factor = result.finish(states[i], live && first_column == 0);
       if (results.dtype != core::Dtype::kFloat32) {
-        Mainloop::store_row(sums, thread, i, factor, reinterpret_cast<Element*>(result.out()) + first_channel(thread), live);
+        Mainloop::store_row(sums, thread, i, factor, reinterpret_cast<Element*>(result.out()) + first_channel(thread),
+                            live);
       } else if (live) {
         float* first = reinterpret_cast<float*>(result.out()) + first_column;
 #pragma unroll

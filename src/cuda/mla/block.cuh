@@ -1,16 +1,10 @@
 // The warps of a dense MLA block, and the rows that it takes of each unit.
 #pragma once
 
+#include <cute/arch/copy_sm90_tma.hpp>
+
 #include "cuda/mla/params.h"
 #include "cuda/tile/threads.cuh"
-
-#ifdef TRACE  // KNOB
-#define TRACE_MARK(i) do { if (threadIdx.x % 128 == 0 && blockIdx.x == 0 && blockIdx.y == 1 && (i) < 1024) params.trace[(threadIdx.x / 128) * 1024 + (i)] = clock64(); } while (0)  // KNOB
-#define TRACE_TIME(i) do { if (threadIdx.x == 0 && blockIdx.x == 0) { long long t; asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(t)); params.trace[4096 + blockIdx.y * 8 + (i)] = t; } } while (0)  // KNOB
-#else  // KNOB
-#define TRACE_MARK(i)  // KNOB
-#define TRACE_TIME(i)  // KNOB
-#endif  // KNOB
 
 namespace latentia::gpu {
 
@@ -20,6 +14,7 @@ inline constexpr int kValueThreads = kValueWarps * kWarpSize;
 inline constexpr int kBlockThreads = kBlockWarps * kWarpSize;
 
 inline constexpr unsigned kScoreWarpsBarrier = 0;
+inline constexpr unsigned kQueriesRequestedBarrier = 1;
 
 __device__ __forceinline__ int team_index() { return blockIdx.y; }
 
@@ -39,23 +34,17 @@ struct BlockRows {
     return reinterpret_cast<const uint4*>(tensor.at(unit.request_index, unit.request.first_token + query(row), head));
   }
 
-  // Asks L2 for the rows. Called by kThreads threads, which take a line at a time.
-  template <int kThreads>
+  // Asks L2 for the rows. Called by kWarps warps, whose lanes issue one after another.
+  template <int kWarps>
   __device__ __forceinline__ void prefetch_queries(unsigned thread) const {
-    constexpr int kLineChunks = 8;
-    constexpr int kThreadsPerRow = kThreads / kRows;
+    using Prefetch = cute::SM90_BULK_COPY_G2S::PREFETCH;
     const core::MlaProblem& problem = params.problem;
-    const int row = thread / kThreadsPerRow;
-    if (!is_live(row)) return;
-    const auto prefetch = [&](const core::Rows& tensor, int width) {
-      const uint4* first = chunks(tensor, row);
-#pragma unroll 1
-      for (int chunk = thread % kThreadsPerRow * kLineChunks; chunk * 8 < width; chunk += kThreadsPerRow * kLineChunks) {
-        asm volatile("prefetch.global.L2 [%0];" ::"l"(first + chunk));
-      }
-    };
-    prefetch(problem.q_latent, problem.cache.latent.width);
-    prefetch(problem.q_rope, problem.cache.rope.width);
+    const int row = thread % kWarpSize * kWarps + thread / kWarpSize;
+    if (row < kRows && is_live(row)) {
+      Prefetch::copy(chunks(problem.q_latent, row), problem.cache.latent.width * 2);
+      if (problem.cache.rope.width > 0) Prefetch::copy(chunks(problem.q_rope, row), problem.cache.rope.width * 2);
+    }
+    __syncwarp();
   }
 };
 

@@ -25,6 +25,7 @@ struct FewRows {
 
   // Memory is the limit: the tensor cores are mostly idle, and every warp has registers to spare.
   static constexpr bool kTensorBound = false;
+  static constexpr int kHeadroom = 0;
 
   struct Storage {
     Slab<kRows> queries[Tile::kSlabs + 1];  // the rotary slab comes last
@@ -35,7 +36,8 @@ struct FewRows {
    public:
     __device__ __forceinline__ explicit ScoreWarps(Storage& storage) : storage_(storage) {}
 
-    __device__ __forceinline__ void load_queries(BlockRows<kRows> rows) {
+    template <class Callback>
+    __device__ __forceinline__ void load_queries(BlockRows<kRows> rows, Callback requested) {
       const core::MlaProblem& problem = rows.params.problem;
       const unsigned thread = late_thread_index();
       const int chunk = thread % kSlabChunks;
@@ -50,13 +52,15 @@ struct FewRows {
         copy_chunk_async(storage_.queries[Tile::kSlabs].chunk(row, chunk), rows.chunks(problem.q_rope, row) + chunk,
                          rows.is_live(row) && chunk * kChunkValues < problem.cache.rope.width);
       }
+      cutlass::arch::cp_async_fence();
+      requested();
       cutlass::arch::cp_async_wait<0>();
       cutlass::arch::fence_view_async_shared();
       cutlass::arch::NamedBarrier::sync(kWarpgroupSize, kScoreWarpsBarrier);
     }
 
-    template <class Early, class Late>
-    __device__ __forceinline__ void multiply(const Tile& tile, Scores& scores, Early /*unused*/, Late /*unused*/) {
+    template <class Queued, class Issued>
+    __device__ __forceinline__ void multiply(const Tile& tile, Scores& scores, Queued /*unused*/, Issued /*unused*/) {
       constexpr int kLatentSteps = Tile::kSlabs * kSlabSteps;
       const SharedOperand latent = tile.latent_operand();
       const SharedOperand rope(tile.rope);
@@ -64,7 +68,8 @@ struct FewRows {
       begin_products(scores.values);
 #pragma unroll
       for (int step = 0; step < kLatentSteps + kSlabSteps; ++step) {
-        const std::uint64_t keys = step < kLatentSteps ? latent.slab_step(step, sizeof(Atom)) : rope.slab_step(step - kLatentSteps);
+        const std::uint64_t keys =
+            step < kLatentSteps ? latent.slab_step(step, sizeof(Atom)) : rope.slab_step(step - kLatentSteps);
         Wgmma<Element, kRows>::multiply(scores.values, keys, queries.slab_step(step, sizeof(Slab<kRows>)), step > 0);
       }
       cute::warpgroup_commit_batch();
@@ -81,9 +86,13 @@ struct FewRows {
       cutlass::arch::NamedBarrier::sync(kWarpgroupSize, kScoreWarpsBarrier);
 #pragma unroll
       for (int i = 0; i < Scores::kRows * kWarpgroupWarps; ++i) {
-        peaks[i % Scores::kRows] = fmaxf(peaks[i % Scores::kRows], warp_peaks[i / Scores::kRows][Scores::row(threadIdx.x, i % Scores::kRows)]);
+        peaks[i % Scores::kRows] =
+            fmaxf(peaks[i % Scores::kRows], warp_peaks[i / Scores::kRows][Scores::row(threadIdx.x, i % Scores::kRows)]);
       }
     }
+
+    // meet() has seen to that.
+    __device__ __forceinline__ static void finish_with_keys() {}
 
     // Stores 16 rows by 16 keys of weights, as rows of keys.
     __device__ __forceinline__ static void store_weights(Tile& tile, int index, const uint4& pairs) {
@@ -107,14 +116,16 @@ struct FewRows {
 #pragma unroll
       for (int slab = 0; slab < kSlabs; ++slab) {
         const int offset = Tile::key_step_bytes(step) + slab * sizeof(Atom);
-        Wgmma<Element, kRows, Major::MN>::multiply(sums.values + slab * Sums::kPerBlock, values.at(offset), weights.matrix_step(step));
+        Wgmma<Element, kRows, Major::MN>::multiply(sums.values + slab * Sums::kPerBlock, values.at(offset),
+                                                   weights.matrix_step(step));
       }
     }
     cute::warpgroup_commit_batch();
   }
 
   // Writes the thread's part of row i of a warpgroup's channels, if the row is live.
-  __device__ __forceinline__ static void store_row(Sums& sums, unsigned thread, int i, float factor, Element* channels, bool live) {
+  __device__ __forceinline__ static void store_row(Sums& sums, unsigned thread, int i, float factor, Element* channels,
+                                                   bool live) {
     if (!live) return;
 #pragma unroll
     for (int k = 0; k < Sums::kPerRow; ++k) {

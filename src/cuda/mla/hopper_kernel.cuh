@@ -12,7 +12,8 @@
 //                                          beside their softmax instead of delaying them (tensor-bound mainloops only)
 //   drained   value warps -> value warps   of the whole cluster: the stage can be loaded again
 //
-// Nobody arrives on `drained` unless another load follows, so no block is signalled after it has exited.
+// At the start, kQueriesRequestedBarrier holds back all key tiles but the first, or the queries would queue behind
+// them. Nobody arrives on `drained` unless another load follows, so no block is signalled after it has exited.
 #pragma once
 
 #include <cutlass/arch/reg_reconfig.h>
@@ -22,14 +23,10 @@
 #include "cuda/launch.cuh"
 #include "cuda/mla/accumulator.cuh"
 #include "cuda/mla/few_rows.cuh"
+#include "cuda/mla/head_start.cuh"
 #include "cuda/mla/key_feed.cuh"
 #include "cuda/mla/many_rows.cuh"
 #include "cuda/tile/online_softmax.cuh"
-
-#ifndef R16  // KNOB
-#define R16 128  // KNOB
-#define R32 128  // KNOB
-#endif  // KNOB
 
 namespace latentia::gpu {
 
@@ -37,9 +34,12 @@ template <class Config, class Element, int kLatent>
 class HopperMla {
   static constexpr MlaConfig kConfig = Config::kValue;
   static constexpr int kRows = kConfig.rows;
-  using Mainloop = std::conditional_t<kRows == 64, ManyRows<Element, kLatent, kConfig.tile_keys>, FewRows<Element, kLatent, kRows>>;
+  using Mainloop =
+      std::conditional_t<kRows == 64, ManyRows<Element, kLatent, kConfig.tile_keys>, FewRows<Element, kLatent, kRows>>;
   using Scores = typename Mainloop::Scores;
   using Feed = KeyFeed<Config>;
+  // Whether the first tile is requested before find_work has checked it. A cluster could not take that back.
+  static constexpr bool kLoadsUnchecked = !Mainloop::kTensorBound;
   static_assert(Mainloop::Tile::kKeys == kConfig.tile_keys && kConfig.stages < SegmentList::kAhead);
 
   struct Barriers {
@@ -61,15 +61,17 @@ class HopperMla {
 
  public:
   __device__ __forceinline__ void run(const MlaParams& params) {
-    TRACE_MARK(0);
-    TRACE_TIME(0);
-    if (params.knobs[3] == 0) cudaTriggerProgrammaticLaunchCompletion();
+    cudaTriggerProgrammaticLaunchCompletion();
+    if (warp_index() == kBlockWarps - 2) prefetch_noted_start(params);
     set_up(params);
     Feed feed(params, segments_);
     find_work(params, feed);
     if constexpr (kConfig.cluster > 1) cute::cluster_wait();  // the other block's barriers are ready
-    if (params.knobs[3] == 1) cudaTriggerProgrammaticLaunchCompletion();  // KNOB
-    TRACE_MARK(4);
+    if (threadIdx.x == kValueThreads - 1 && blockIdx.x == 0 && team_index() < params.schedule.teams) {
+      for (int side = 0; side < 2; ++side) params.partials.leftovers()[2 * team_index() + side] = {};
+      note_start(params, segments_[0]);
+    }
+    __syncwarp();
     if (warp_index() < kValueWarps) {
       if constexpr (Mainloop::kTensorBound) cutlass::arch::warpgroup_reg_dealloc<Mainloop::kValueRegisters>();
       sum_values(params, feed);
@@ -77,8 +79,6 @@ class HopperMla {
       if constexpr (Mainloop::kTensorBound) cutlass::arch::warpgroup_reg_alloc<Mainloop::kScoreRegisters>();
       weigh_keys(params);
     }
-    TRACE_MARK(7);
-    TRACE_TIME(2);
   }
 
  private:
@@ -101,30 +101,40 @@ class HopperMla {
     if constexpr (kConfig.cluster > 1) cute::cluster_arrive_relaxed();
   }
 
-  // The schedule is first worked out beside the previous kernel, from lengths that may still change, and L2 is asked
-  // for the first tiles. It is kept only if the lengths read after the dependency wait are the same.
+  // The work is first found beside the previous kernel, from lengths and pages that may still change.
+  // It is kept only if they read the same after the dependency wait.
   __device__ __forceinline__ void find_work(const MlaParams& params, Feed& feed) {
-    bool is_final = !SegmentList::keeps_requests(params) || params.knobs[0] < 0;
+    const int warp = warp_index();
+    bool is_final = !SegmentList::keeps_requests(params);
     if (is_final) cudaGridDependencySynchronize();
 #pragma unroll 1
-    for (bool is_scheduled = false;; is_final = true) {
-      if (!is_scheduled) segments_.start(params, scratch_);
-      TRACE_MARK(is_final ? 1003 : 1);
-      const bool is_outdated = is_scheduled && SegmentList::is_outdated(params, scratch_);
+    for (;; is_final = true) {
+      segments_.find_cuts(params, scratch_);
+      if (warp == kValueWarps) segments_.list_first(params, scratch_);
+      __syncthreads();
       feed.rewind();
-      if (is_final) {
-        if (!warp_uniform(__syncthreads_or(is_outdated))) break;
-        is_scheduled = false;
-      } else {
-        feed.prefetch(params.knobs[0]);
-        if (warp_index() >= kValueWarps && feed.has_more()) {
-          BlockRows<kRows>{params, segments_[0].unit}.template prefetch_queries<kWarpgroupSize>(threadIdx.x - kValueThreads);
+      typename Feed::Recheck page;
+      if (!is_final) {
+        if (warp >= kValueWarps && feed.has_more()) {
+          BlockRows<kRows>{params, segments_[0].unit}.template prefetch_queries<kWarpgroupWarps>(threadIdx.x -
+                                                                                                 kValueThreads);
         }
-        TRACE_MARK(2);
         cudaGridDependencySynchronize();
-        TRACE_MARK(3);
-        TRACE_TIME(1);
-        is_scheduled = true;
+        page = feed.recheck();
+      }
+      const bool loads = kLoadsUnchecked && feed.has_more();
+      if (loads && warp < kValueWarps) feed.load_next(tiles_[0], barriers_[0].loaded);
+      if (is_final) return;
+      const bool is_outdated = (page.then != page.now) | SegmentList::is_outdated(params, scratch_);
+      if (!warp_uniform(__syncthreads_or(is_outdated))) return;
+      if (loads) {
+        barriers_[0].loaded.wait(0);
+        __syncthreads();
+        if (threadIdx.x == 0) {
+          cutlass::arch::ClusterBarrier::invalidate(reinterpret_cast<std::uint64_t*>(&barriers_[0].loaded));
+          barriers_[0].loaded.init(Mainloop::Tile::kGroups);
+        }
+        cutlass::arch::fence_view_async_shared();
       }
     }
   }
@@ -141,66 +151,53 @@ class HopperMla {
   __device__ __forceinline__ void weigh_keys(const MlaParams& params) {
     typename Mainloop::ScoreWarps warps(storage_);
     Stage stage;
-    [[maybe_unused]] int m = 8;  // KNOB
-    if (warp_uniform(segments_[0].tiles.empty()) && params.knobs[4] < kConfig.stages) cutlass::arch::NamedBarrier::arrive(kBlockThreads, 1);
+    if (warp_uniform(segments_[0].tiles.empty()))
+      cutlass::arch::NamedBarrier::arrive(kBlockThreads, kQueriesRequestedBarrier);
     for (int n = 0; !warp_uniform(segments_[n].tiles.empty()); ++n) {
       const core::Segment& segment = segments_[n];
-      warps.load_queries({params, segment.unit});
-      if (n == 0 && params.knobs[4] < kConfig.stages) cutlass::arch::NamedBarrier::arrive(kBlockThreads, 1);
-      const core::Range unmasked{warp_uniform(segment.unit.unmasked_tiles.begin), warp_uniform(segment.unit.unmasked_tiles.end)};
-      if (n == 0) TRACE_MARK(5);
-      for (int leaf = warp_uniform(segment.leaves.begin), tile = warp_uniform(segment.tiles.begin); leaf < warp_uniform(segment.leaves.end);) {
+      warps.load_queries({params, segment.unit}, [&] {
+        if (n == 0) cutlass::arch::NamedBarrier::arrive(kBlockThreads, kQueriesRequestedBarrier);
+      });
+      const core::Range unmasked{warp_uniform(segment.unit.unmasked_tiles.begin),
+                                 warp_uniform(segment.unit.unmasked_tiles.end)};
+      for (int leaf = warp_uniform(segment.leaves.begin), tile = warp_uniform(segment.tiles.begin);
+           leaf < warp_uniform(segment.leaves.end);) {
         leaf += warp_uniform(leaves_at_once(params, segment));
         core::Softmax states[Scores::kRows];
         bool hands_over_late = false;
         for (const int end = tile_after(segment, leaf); tile < end; ++tile) {
-          Barriers& previous = barriers_[stage.previous()];
-          Barriers& barriers = barriers_[stage.index];
-          if (!hands_over_late) barriers.loaded.wait(stage.phase);
+          if (!hands_over_late) barriers_[stage.index].loaded.wait(stage.phase);
           const bool is_masked = !unmasked.contains(tile);
           if (is_masked || !params.keys.all_boxes) [[unlikely]] {
             cutlass::arch::fence_view_async_shared();  // see load_rows
           }
-          if (!Mainloop::kTensorBound) TRACE_MARK(m + 1);
 
           Scores scores;
           warps.multiply(
-              tiles_[stage.index], scores,
+              tiles_[stage.index], scores, [&] { announce_weights(hands_over_late, stage.previous(), states); },
               [&] {
-#ifndef EARLY
-                cutlass::arch::fence_view_async_shared();
-                if (hands_over_late) previous.weighed.arrive();
-#endif
-              },
-              [&] {
-                if (hands_over_late) previous.turn.arrive();
+                if (hands_over_late) barriers_[stage.previous()].turn.arrive();
               });
-          if (!Mainloop::kTensorBound) TRACE_MARK(m + 2);
+          warps.finish_with_keys();
           if (is_masked) [[unlikely]] {
             hide_masked_keys({params, segment.unit}, tile, scores);
           }
+          softmax_step<Mainloop::kHeadroom>(scores, params.problem.scale * core::kLog2E, states,
+                                            [&](auto& peaks) { warps.meet(peaks); });
           const int index = stage.index;
           stage.advance();
-          bool next_is_loaded = false;
-          softmax_step(scores, params.problem.scale * core::kLog2E, states, [&](auto& peaks) {
-            warps.meet(peaks);
-            next_is_loaded = Mainloop::kTensorBound && barriers_[stage.index].loaded.test_wait(stage.phase);
-          });
-          publish(scores, states, index, tile + 1 == end);
-          hands_over_late = Mainloop::kTensorBound && __all_sync(kAllLanes, next_is_loaded && tile + 1 < end);
-#ifdef EARLY
-          cutlass::arch::fence_view_async_shared();
-          barriers.weighed.arrive();
-          if (!hands_over_late && Mainloop::kTensorBound) barriers.turn.arrive();
-#else
-          if (!hands_over_late) {
-            cutlass::arch::fence_view_async_shared();
-            barriers.weighed.arrive();
-            if constexpr (Mainloop::kTensorBound) barriers.turn.arrive();
+          hands_over_late =
+              Mainloop::kTensorBound &&
+              __all_sync(kAllLanes, barriers_[stage.index].loaded.test_wait(stage.phase) & (tile + 1 < end));
+          store_weights(scores, tiles_[index]);
+          if (!hands_over_late) [[unlikely]] {
+            if (tile + 1 == end) {
+#pragma unroll
+              for (core::Softmax& state : states) state.mass = Scores::reduce_row(state.mass, kSum);
+            }
+            announce_weights(true, index, states);
+            if constexpr (Mainloop::kTensorBound) barriers_[index].turn.arrive();
           }
-#endif
-          if (!Mainloop::kTensorBound) TRACE_MARK(m + 3);
-          m += 4;  // KNOB
         }
       }
     }
@@ -211,7 +208,8 @@ class HopperMla {
     const int first_key = rows.unit.key_tiles.keys(tile).begin + Scores::first_column(thread);
 #pragma unroll
     for (int i = 0; i < Scores::kRows; ++i) {
-      const core::KeySet visible = rows.params.problem.mask.visible(rows.unit.request.sequence, rows.query(Scores::row(thread, i)));
+      const core::KeySet visible =
+          rows.params.problem.mask.visible(rows.unit.request.sequence, rows.query(Scores::row(thread, i)));
 #pragma unroll
       for (int k = 0; k < Scores::kPerRow; ++k) {
         if (!visible.contains(first_key + Scores::column_offset(k))) scores.at(i, k) = -core::kInf;
@@ -219,70 +217,65 @@ class HopperMla {
     }
   }
 
-  __device__ __forceinline__ void publish(Scores& weights, const core::Softmax (&states)[Scores::kRows], int stage,
-                                          bool ends_result) {
+  __device__ __forceinline__ static void store_weights(const Scores& weights, typename Mainloop::Tile& tile) {
 #pragma unroll
     for (int index = 0; index < Scores::kRows * Scores::kPerRow / 8; ++index) {
-      const auto pair = [&](int j) { return pack_pair<Element>(weights.values[8 * index + j], weights.values[8 * index + j + 1]); };
-      Mainloop::ScoreWarps::store_weights(tiles_[stage], index, make_uint4(pair(0), pair(2), pair(4), pair(6)));
+      const auto pair = [&](int j) {
+        return pack_pair<Element>(weights.values[8 * index + j], weights.values[8 * index + j + 1]);
+      };
+      Mainloop::ScoreWarps::store_weights(tile, index, make_uint4(pair(0), pair(2), pair(4), pair(6)));
     }
-    core::Softmax published[Scores::kRows];
-#pragma unroll
-    for (int i = 0; i < Scores::kRows; ++i) published[i] = states[i];
-    if (ends_result) {
-#pragma unroll
-      for (core::Softmax& state : published) state.mass = Scores::reduce_row(state.mass, kSum);
-    }
+  }
+
+  // Predicated rather than branched around, because it runs between two wgmmas.
+  __device__ __forceinline__ void announce_weights(bool is_due, int stage,
+                                                   const core::Softmax (&states)[Scores::kRows]) {
     core::Softmax* own = states_[stage][warp_in_group() % Scores::kWarpsPerRow] + Scores::row(threadIdx.x, 0);
 #pragma unroll
     for (int i = 0; i < Scores::kRows; ++i) {
-      if (Scores::leads_row(threadIdx.x)) own[Scores::row_offset(i)] = published[i];
+      if (is_due && Scores::leads_row(threadIdx.x)) own[Scores::row_offset(i)] = states[i];
     }
+    cutlass::arch::fence_view_async_shared();
+    if (is_due) barriers_[stage].weighed.arrive();
   }
 
   __device__ __forceinline__ void sum_values(const MlaParams& params, Feed& feed) {
 #pragma unroll 1
-    for (int index = 0; index < kConfig.stages; ++index) {
-      if (index == params.knobs[4]) cutlass::arch::NamedBarrier::sync(kBlockThreads, 1);
+    for (int index = kLoadsUnchecked ? 1 : 0; index < kConfig.stages; ++index) {
+      if (index == 1) cutlass::arch::NamedBarrier::sync(kBlockThreads, kQueriesRequestedBarrier);
       if (feed.has_more()) feed.load_next(tiles_[index], barriers_[index].loaded);
     }
-    TRACE_MARK(5);
 
     const int warp = warp_index();
     const bool keeps_books = warp == kValueWarps - 1;  // it has the fewest keys to load
-    if (keeps_books && blockIdx.x == 0 && team_index() < params.schedule.teams && cute::elect_one_sync()) {
-      for (int side = 0; side < 2; ++side) params.partials.leftovers()[2 * team_index() + side] = {};
-    }
     Stage stage;
     bool owes_refill = false;
     int held_slots = 0;
-    [[maybe_unused]] int m = 8;  // KNOB
     for (int n = 0; !warp_uniform(segments_[n].tiles.empty()); ++n) {
       const core::Segment& segment = segments_[n];
       if (keeps_books) {
         segments_.list_ahead(params, n);
-        if (blockIdx.x == 0 && !segment.is_whole() && cute::elect_one_sync()) record_leftover(params, segment, held_slots);
+        if (blockIdx.x == 0 && !segment.is_whole() && cute::elect_one_sync())
+          record_leftover(params, segment, held_slots);
       }
       __syncwarp();
-      for (int leaf = warp_uniform(segment.leaves.begin), tile = warp_uniform(segment.tiles.begin); leaf < warp_uniform(segment.leaves.end);) {
+      for (int leaf = warp_uniform(segment.leaves.begin), tile = warp_uniform(segment.tiles.begin);
+           leaf < warp_uniform(segment.leaves.end);) {
         leaf += warp_uniform(leaves_at_once(params, segment));
         Accumulator<Mainloop, kRows> output;
         for (const int end = tile_after(segment, leaf); tile < end; ++tile, stage.advance()) {
           Barriers& barriers = barriers_[stage.index];
           barriers.weighed.wait(stage.phase);
-          if (!Mainloop::kTensorBound) TRACE_MARK(m);
           output.rescale(states_[stage.index][0]);
           if (tile + 1 == end) [[unlikely]] {
             output.take_masses(states_[stage.index]);
           }
           if constexpr (Mainloop::kTensorBound) barriers.turn.wait(stage.phase);
-          if (!Mainloop::kTensorBound) TRACE_MARK(m + 2);
           Mainloop::start_values(tiles_[stage.index], warp / kWarpgroupWarps, output.sums);
           // These warps have no other idle time, and by now the previous stage has drained.
-          if (Mainloop::kTensorBound && owes_refill) refill(params, feed, stage.previous(), stage.phase ^ (stage.index == 0));
+          if (Mainloop::kTensorBound && owes_refill)
+            refill(params, feed, stage.previous(), stage.phase ^ (stage.index == 0));
           await_products(output.sums.values);
-          if (!Mainloop::kTensorBound) TRACE_MARK(m + 3);
-          m += 4;  // KNOB
           owes_refill = feed.has_more();
           if (!owes_refill) continue;
           release(barriers);
@@ -321,7 +314,7 @@ class HopperMla {
 
 // The object is the block's shared memory.
 template <class Config, class Element, int kLatent>
-__global__ void __maxnreg__(Config::kValue.rows == 64 ? 168 : Config::kValue.rows == 32 ? R32 : R16) hopper_mla(const __grid_constant__ MlaParams params) {
+__global__ void __maxnreg__(Config::kValue.registers) hopper_mla(const __grid_constant__ MlaParams params) {
   extern __shared__ __align__(1024) std::byte shared[];
   reinterpret_cast<HopperMla<Config, Element, kLatent>*>(shared)->run(params);
 }
@@ -334,7 +327,7 @@ void launch_instance(const MlaParams& params, const core::Launch& launch) {
                   .threads = kBlockThreads,
                   .shared_bytes = sizeof(HopperMla<Config, Element, kLatent>),
                   .cluster = Config::kValue.cluster,
- .starts_early = true};
+                  .starts_early = true};
   allow_shared_memory<kKernel>(grid.shared_bytes, launch.device.index);
   gpu::launch(kKernel, grid, launch.stream, params);
 }
@@ -343,15 +336,16 @@ template <class Config>
 void launch_mla(const MlaParams& params, const core::Launch& launch) {
   const core::PagedCache& cache = params.problem.cache;
   [[maybe_unused]] const bool is_wide = cache.latent.width == 512;
-#ifdef ONE_INSTANCE  // KNOB
+#ifdef ONE_INSTANCE                                                    // KNOB
   return launch_instance<Config, __nv_bfloat16, 512>(params, launch);  // KNOB
-#else  // KNOB
+#else                                                                  // KNOB
   if (cache.dtype == core::Dtype::kBfloat16) {
-    (is_wide ? launch_instance<Config, __nv_bfloat16, 512> : launch_instance<Config, __nv_bfloat16, 256>)(params, launch);
+    (is_wide ? launch_instance<Config, __nv_bfloat16, 512> : launch_instance<Config, __nv_bfloat16, 256>)(params,
+                                                                                                          launch);
   } else {
     (is_wide ? launch_instance<Config, __half, 512> : launch_instance<Config, __half, 256>)(params, launch);
   }
-#endif  // KNOB
+#endif                                                                 // KNOB
 }
 
 }  // namespace latentia::gpu

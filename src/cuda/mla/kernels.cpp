@@ -14,7 +14,10 @@
 namespace latentia::gpu {
 long long* g_trace;  // KNOB
 namespace {
-float knob(const char* name, float fallback) { const char* e = getenv(name); return e ? atof(e) : fallback; }  // KNOB
+float knob(const char* name, float fallback) {
+  const char* e = getenv(name);
+  return e ? atof(e) : fallback;
+}  // KNOB
 
 using core::ceil_div;
 using core::MlaProblem;
@@ -25,8 +28,8 @@ constexpr float kPartialRowUs = 0.001F;   // for one row of a partial result to 
 constexpr int kMaxTeamBlocks = 8;
 
 struct Tuning {
-  float tile_us;   // for one block
-  int unit_cost;   // in tiles
+  float tile_us;  // for one block
+  int unit_cost;  // in tiles
   int min_leaf_tiles;
   int max_leaves_log2;
 };
@@ -34,7 +37,10 @@ struct Tuning {
 constexpr Tuning tuning_of(const MlaConfig& config) {
   // The few-row kernels share their leaves, so that they give the same bits.
   if (config.rows < 64) {
-    return {.tile_us = config.rows == 16 ? 0.95F : 1.1F, .unit_cost = 1, .min_leaf_tiles = 2, .max_leaves_log2 = kMaxTeamsLog2};
+    return {.tile_us = config.rows == 16 ? 0.95F : 1.1F,
+            .unit_cost = 1,
+            .min_leaf_tiles = 2,
+            .max_leaves_log2 = kMaxTeamsLog2};
   }
   return {.tile_us = 0.95F, .unit_cost = 2, .min_leaf_tiles = 16, .max_leaves_log2 = 5};
 }
@@ -42,8 +48,8 @@ constexpr Tuning tuning_of(const MlaConfig& config) {
 std::string refusal(const MlaProblem& problem, const core::Device& device) {
   const core::PagedCache& cache = problem.cache;
   if (device.compute_capability != 90) {
-    return "it needs a GPU of compute capability 9.0, and this one has " + std::to_string(device.compute_capability / 10) +
-           "." + std::to_string(device.compute_capability % 10);
+    return "it needs a GPU of compute capability 9.0, and this one has " +
+           std::to_string(device.compute_capability / 10) + "." + std::to_string(device.compute_capability % 10);
   }
   if (cache.dtype == core::Dtype::kFloat32 || problem.q_dtype != cache.dtype) {
     return "q_latent and cache must both be bf16 or both fp16";
@@ -80,7 +86,8 @@ Layout lay_out(const MlaConfig& config, const MlaProblem& problem, const core::D
   const int unit_rows = team_blocks * config.rows;
   const int units_per_request = ceil_div(problem.heads * problem.max_q_len, unit_rows);
   // Lengths are on the device, so the page table's width stands in for them.
-  const int reach = std::min(problem.page_table.capacity, problem.mask.left + problem.mask.sink_tokens + problem.max_q_len);
+  const int reach =
+      std::min(problem.page_table.capacity, problem.mask.left + problem.mask.sink_tokens + problem.max_q_len);
   const int tiles = std::max(ceil_div(reach, config.tile_keys), 1);
   const int rows = typical_rows(problem);
   const int teams = std::clamp(device.processors / team_blocks, 1, kMaxTeams);
@@ -104,14 +111,18 @@ Layout lay_out(const MlaConfig& config, const MlaProblem& problem, const core::D
   const auto units = static_cast<float>(problem.batch) * static_cast<float>(ceil_div(rows, unit_rows));
   const float all_tiles = units * static_cast<float>(tiles);
   const float used = std::min(static_cast<float>(teams), std::max(units, std::sqrt(all_tiles / schedule.partial_cost)));
-  const float block_us = (all_tiles / used + std::ceil(units / used) * static_cast<float>(tuning.unit_cost)) * tuning.tile_us;
+  const float block_us =
+      (all_tiles / used + std::ceil(units / used) * static_cast<float>(tuning.unit_cost)) * tuning.tile_us;
   // Blocks that read the same keys without a cluster meet them in L2, which is about twice as fast as HBM.
-  const float memory_us = all_tiles * tile_memory_us * std::max(1.0F, 0.55F * static_cast<float>(team_blocks / config.cluster));
-  return {schedule, std::max(block_us, memory_us) + 0.05F * std::min(block_us, memory_us) + (used > units ? used * partial_us : 0)};
+  const float memory_us =
+      all_tiles * tile_memory_us * std::max(1.0F, 0.55F * static_cast<float>(team_blocks / config.cluster));
+  return {schedule, std::max(block_us, memory_us) + 0.05F * std::min(block_us, memory_us) +
+                        (used > units ? used * partial_us : 0)};
 }
 
 Layout best_layout(const MlaConfig& config, const MlaProblem& problem, const core::Device& device) {
-  const int needed = std::min(ceil_div(typical_rows(problem), config.rows * config.cluster) * config.cluster, kMaxTeamBlocks);
+  const int needed =
+      std::min(ceil_div(typical_rows(problem), config.rows * config.cluster) * config.cluster, kMaxTeamBlocks);
   Layout best;
   for (int team_blocks = needed; team_blocks > 0; team_blocks -= config.cluster) {
     const Layout layout = lay_out(config, problem, device, team_blocks);
@@ -131,8 +142,12 @@ template <class Config>
 float estimated_us(const MlaProblem& problem, const core::Device& device) {
   // The two mainloops round differently, so an invariant call chooses between them by its head count alone.
   constexpr float kLastResortUs = 1e30F;
-  if (problem.batch_invariant && (Config::kValue.rows < 64) != (problem.heads <= Rows32::kValue.rows)) return kLastResortUs;
-  { int r = typical_rows(problem), c = Config::kValue.rows * Config::kValue.cluster; if (c == (r <= 16 ? 16 : r <= 32 ? 32 : r <= 64 ? 64 : 128)) return 0; }  // KNOB
+  if (problem.batch_invariant && (Config::kValue.rows < 64) != (problem.heads <= Rows32::kValue.rows))
+    return kLastResortUs;
+  {
+    int r = typical_rows(problem), c = Config::kValue.rows * Config::kValue.cluster;
+    if (c == (r <= 16 ? 16 : r <= 32 ? 32 : r <= 64 ? 64 : 128)) return 0;
+  }  // KNOB
   return best_layout(Config::kValue, problem, device).estimated_us;
 }
 
@@ -145,20 +160,26 @@ template <class Config>
 void run(const MlaProblem& problem, const core::Launch& launch) {
   core::Schedule schedule = best_layout(Config::kValue, problem, launch.device).schedule;
   schedule.forced_splits = launch.splits;
-  schedule.partial_cost *= knob("K_PARTIAL", 1);  // KNOB
-  schedule.slack = knob("K_SLACK", schedule.slack);  // KNOB
+  schedule.partial_cost *= knob("K_PARTIAL", 1);                         // KNOB
+  schedule.slack = knob("K_SLACK", schedule.slack);                      // KNOB
   schedule.teams = std::min<int>(schedule.teams, knob("K_TEAMS", 128));  // KNOB
-  schedule.min_leaf_tiles = knob("K_LEAF", schedule.min_leaf_tiles);  // KNOB
+  schedule.min_leaf_tiles = knob("K_LEAF", schedule.min_leaf_tiles);     // KNOB
   const int most_tiles = std::max(ceil_div(problem.page_table.capacity, Config::kValue.tile_keys), 1);
   schedule.teams = static_cast<int>(std::min<std::int64_t>(schedule.teams, std::int64_t{schedule.units} * most_tiles));
 
   Partials partials = partials_of(Config::kValue, problem, schedule.unit_rows);
   partials.workspace = launch.workspace;
-  bool read_once = schedule.units_per_request.value() == 1 && schedule.unit_rows == Config::kValue.rows * Config::kValue.cluster;
+  bool read_once =
+      schedule.units_per_request.value() == 1 && schedule.unit_rows == Config::kValue.rows * Config::kValue.cluster;
   read_once = knob("K_ONCE", read_once);  // KNOB
-  launch_mla<Config>({describe_keys(problem.cache, read_once), problem, schedule, partials, knob("K_FILL", 1) ? launch.device.processors / (schedule.unit_rows / Config::kValue.rows) : schedule.teams, {(int)knob("K_SPEC", 2), (int)knob("K_PF", 0), (int)knob("K_NOTURN", 0), (int)knob("K_X", 0), (int)knob("K_GATE", 1), (int)knob("K_POL", 0)}, g_trace}, launch);
+  launch_mla<Config>(
+      {describe_keys(problem.cache, read_once), problem, schedule, partials,
+       knob("K_FILL", 1) ? launch.device.processors / (schedule.unit_rows / Config::kValue.rows) : schedule.teams},
+      launch);
   if (most_tiles > 1 && schedule.teams > 1) {
-    merge_splits({partials, problem.results, schedule.heads, schedule.teams, problem.batch_invariant, g_trace}, launch.stream);
+    merge_splits({partials, problem.results, schedule.heads, schedule.teams,
+                  (int)knob("K_MB", schedule.units >= schedule.teams ? 264 : 528), problem.batch_invariant},
+                 launch.stream);
   }
 }
 

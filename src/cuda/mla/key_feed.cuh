@@ -1,7 +1,7 @@
 // Walks a team's key tiles ahead of the arithmetic. Value warp g loads group g of every tile.
 //
-// These warps also run the value product, so a load must take few instructions. The lanes look up the pages of 32 tiles
-// at once, and the usual tile then costs two shuffles and two TMA copies.
+// These warps also run the value product, so a load must take few instructions and registers. The lanes look up the
+// pages of 32 tiles at once, and the usual tile then costs two shuffles and two TMA copies.
 #pragma once
 
 #include "cuda/mla/share.cuh"
@@ -15,84 +15,87 @@ class KeyFeed {
   static constexpr int kGroups = kConfig.tile_keys / kGroupKeys;
 
  public:
+  struct Recheck {
+    int then = 0;
+    int now = 0;
+  };
+
   __device__ __forceinline__ KeyFeed(const MlaParams& params, const SegmentList& segments)
       : params_(params), segments_(segments), group_(warp_index()) {}
 
-  __device__ __forceinline__ void rewind() { enter(0); }
+  __device__ __forceinline__ void rewind() {
+    enter(0);
+    look_up();
+  }
 
   __device__ __forceinline__ bool has_more() const { return tiles_.begin < tiles_.end; }
 
-  // Asks L2 for the next few tiles.
-  __device__ __forceinline__ void prefetch(int count) const {
-    if (!sends()) return;
-#pragma unroll 1
-    for (int lane = lane_; lane < min(lane_ + count, kWarpSize); ++lane) {
-      const KeyPlace box = boxes_.of_lane(lane);
-      if (box.is_live() && cute::elect_one_sync()) prefetch_box(params_.keys, box);
-    }
+  // Reads this lane's page again, without waiting for it. Valid until the first load_next().
+  __device__ __forceinline__ Recheck recheck() const {
+    return {places_.page, places_.is_live() ? place_of(key_of_lane(has_boxes())).page : places_.page};
   }
 
   // Arrives on `loaded` once for each group, and adds the bytes that it is to wait for.
   template <class Tile>
   __device__ __forceinline__ void load_next(Tile& tile, cutlass::arch::ClusterTransactionBarrier& loaded) {
-    if (const KeyPlace box = boxes_.of_lane(lane_); box.is_live()) [[likely]] {
-      if (cute::elect_one_sync()) load_box<kConfig.cluster>(params_.keys, box, sends(), tile, group_, loaded);
+    if (const KeyPlace box = places_.of_lane(lane_); has_boxes() && box.is_live()) [[likely]] {
+      const bool sends = (group_ - blockIdx.x) % kConfig.cluster == 0;
+      if (cute::elect_one_sync()) load_box<kConfig.cluster>(params_.keys, box, sends, tile, group_, loaded);
     } else if (group_ < kGroups) [[unlikely]] {
-      if (!has_rows_) look_up_rows();
-      load_rows(params_.problem.cache, rows_, tile, group_, loaded);
+      load_rows(params_.problem.cache, has_boxes() ? places_of_rows() : places_, tile, group_, loaded);
     }
     __syncwarp();
 
-    if (++tiles_.begin == tiles_.end) [[unlikely]] {
+    const bool ends_segment = ++tiles_.begin == tiles_.end;
+    if (++lane_ < kWarpSize && has_boxes() && !ends_segment) [[likely]] {
+      return;
+    }
+    if (ends_segment) {
       enter(segment_ + 1);
-      if (has_more()) BlockRows<kConfig.rows>{params_, unit()}.template prefetch_queries<kValueThreads>(late_thread_index());
-      __syncwarp();
-    } else if (++lane_ == kWarpSize) [[unlikely]] {
-      look_up_boxes();
+      if (has_more())
+        BlockRows<kConfig.rows>{params_, unit()}.template prefetch_queries<kValueWarps>(late_thread_index());
     }
-    // Pages too small for boxes are looked up a tile before they are needed.
-    if (!params_.keys.has_maps) [[unlikely]] {
-      has_rows_ = has_more() && group_ < kGroups;
-      if (has_rows_) look_up_rows();
-    }
+    look_up();
   }
 
  private:
   __device__ __forceinline__ const core::Unit& unit() const { return segments_[segment_].unit; }
-
-  // Whether this block fetches the warp's boxes for its whole cluster.
-  __device__ __forceinline__ bool sends() const { return (group_ - blockIdx.x) % kConfig.cluster == 0; }
+  __device__ __forceinline__ bool has_boxes() const { return params_.keys.has_maps; }
 
   __device__ __forceinline__ void enter(int segment) {
     segment_ = segment;
     tiles_ = {warp_uniform(segments_[segment].tiles.begin), warp_uniform(segments_[segment].tiles.end)};
-    look_up_boxes();
   }
 
-  __device__ __forceinline__ int first_key(int tile) const { return unit().key_tiles.keys(tile).begin + group_ * kGroupKeys; }
+  // The lanes take the first key of the group in successive tiles, or successive keys of the group in the next tile.
+  __device__ __forceinline__ int key_of_lane(bool across_tiles) const {
+    const int lane = late_thread_index() % kWarpSize;
+    const core::Range tile = unit().key_tiles.keys(tiles_.begin + (across_tiles ? lane : 0));
+    return tile.begin + group_ * kGroupKeys + (across_tiles ? 0 : lane % kGroupKeys);
+  }
 
   __device__ __forceinline__ KeyPlace place_of(int key) const {
-    const core::Divisor page_size = params_.keys.page_size;
-    return {params_.problem.page_table.page(unit().request_index, page_size.quotient(key)), page_size.remainder(key)};
+    return KeyPlace::of(params_.keys, params_.problem.page_table, unit().request_index, key);
+  }
+
+  __device__ __forceinline__ KeyPlace places_of_rows() const {
+    const int key = key_of_lane(false);
+    return unit().keys.contains(key) ? place_of(key) : KeyPlace{};
   }
 
   // A group is a box if all its keys are live and lie in one page of the cache.
-  __device__ __forceinline__ void look_up_boxes() {
+  __device__ __forceinline__ KeyPlace places_of_boxes() const {
     const core::PagedCache& cache = params_.problem.cache;
-    const int tile = tiles_.begin + late_thread_index() % kWarpSize;
-    const int key = first_key(tile);
-    lane_ = 0;
-    boxes_ = {};
-    if (params_.keys.has_maps && group_ < kGroups && tile < tiles_.end && unit().keys.covers({key, key + kGroupKeys})) {
-      const KeyPlace place = place_of(key);
-      if (place.row + kGroupKeys <= cache.page_size && cache.has_page(place.page)) boxes_ = place;
-    }
-    __syncwarp();
+    const int key = key_of_lane(true);
+    if (!unit().keys.covers({key, key + kGroupKeys})) return {};
+    const KeyPlace place = place_of(key);
+    return place.row + kGroupKeys <= cache.page_size && cache.has_page(place.page) ? place : KeyPlace{};
   }
 
-  __device__ __forceinline__ void look_up_rows() {
-    const int key = first_key(tiles_.begin) + late_thread_index() % kGroupKeys;
-    rows_ = unit().keys.contains(key) ? place_of(key) : KeyPlace{};
+  __device__ __forceinline__ void look_up() {
+    lane_ = 0;
+    places_ = {};
+    if (has_more() && group_ < kGroups) places_ = has_boxes() ? places_of_boxes() : places_of_rows();
     __syncwarp();
   }
 
@@ -101,10 +104,10 @@ class KeyFeed {
   const int group_;
   int segment_ = 0;
   core::Range tiles_;  // what is left of the segment
-  KeyPlace boxes_;     // lane lane_ has the next tile's, and the lanes above it those that follow
+  // Lane lane_ has the next tile's box, and the lanes above it those that follow. Where pages are too small for boxes,
+  // these are the places of the next tile's rows.
+  KeyPlace places_;
   int lane_ = 0;
-  KeyPlace rows_;  // lane i has the place of key i of the next tile's group
-  bool has_rows_ = false;
 };
 
 }  // namespace latentia::gpu

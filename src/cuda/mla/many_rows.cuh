@@ -15,13 +15,6 @@
 #include "cuda/tile/fragment.cuh"
 #include "cuda/tile/key_tile.cuh"
 
-#ifndef TURN_STEP
-#define TURN_STEP 32
-#endif
-#ifndef SCORE_REGS
-#define SCORE_REGS 184
-#endif
-
 namespace latentia::gpu {
 
 template <class ElementType, int kLatent, int kKeys>
@@ -33,8 +26,10 @@ struct ManyRows {
   using Sums = RowsOnM<kLatent / 2>;
 
   static constexpr bool kTensorBound = true;
-  static constexpr int kScoreRegisters = SCORE_REGS;
-  static constexpr int kValueRegisters = (504 - SCORE_REGS) / 2;
+  static constexpr int kHeadroom = 8;
+  // The three warpgroups have 504 registers a thread between them, and wgmma operands cannot use the first 24 of each.
+  static constexpr int kScoreRegisters = 184;
+  static constexpr int kValueRegisters = 160;
 
   struct Storage {
     Slab<kRows> rope_queries;
@@ -46,11 +41,14 @@ struct ManyRows {
 
     // Each warp reads its 16 rows in whole lines, then turns them into wgmma operands, a slab at a time, by way of its
     // own rows of the rotary slab.
-    __device__ __forceinline__ void load_queries(BlockRows<kRows> rows) {
+    template <class Callback>
+    __device__ __forceinline__ void load_queries(BlockRows<kRows> rows, Callback requested) {
       const core::MlaProblem& problem = rows.params.problem;
       const unsigned thread = late_thread_index();
       const int chunk = thread % kSlabChunks;
-      const auto row = [&](int pass) { return warp_in_group(thread) * 16 + pass * 4 + thread % kWarpSize / kSlabChunks; };
+      const auto row = [&](int pass) {
+        return warp_in_group(thread) * 16 + pass * 4 + thread % kWarpSize / kSlabChunks;
+      };
       uint4 rope[kSlabSteps];
 #pragma unroll
       for (int pass = 0; pass < kSlabSteps; ++pass) {
@@ -63,6 +61,7 @@ struct ManyRows {
         const bool has_rope = live && chunk * kChunkValues < problem.cache.rope.width;
         rope[pass] = has_rope ? __ldcg(rows.chunks(problem.q_rope, row(pass)) + chunk) : uint4{};
       }
+      requested();
       const auto stage = [&](const uint4(&lines)[kSlabSteps]) {
         __syncwarp();
 #pragma unroll
@@ -75,7 +74,8 @@ struct ManyRows {
 #pragma unroll
         for (int step = 0; step < kSlabSteps; ++step) {
           uint4& operand = slab[step];
-          cute::SM75_U32x4_LDSM_N::copy(matrix_row(storage_.rope_queries, thread, step), operand.x, operand.y, operand.z, operand.w);
+          cute::SM75_U32x4_LDSM_N::copy(matrix_row(storage_.rope_queries, thread, step), operand.x, operand.y,
+                                        operand.z, operand.w);
         }
       }
       stage(rope);
@@ -83,9 +83,11 @@ struct ManyRows {
       cutlass::arch::NamedBarrier::sync(kWarpgroupSize, kScoreWarpsBarrier);
     }
 
-    template <class Early, class Late>
-    __device__ __forceinline__ void multiply(const Tile& tile, Scores& scores, Early early, Late late) {
+    // Calls `queued` once the tensor cores have enough work to cover it, and `issued` once they have all of it.
+    template <class Queued, class Issued>
+    __device__ __forceinline__ void multiply(const Tile& tile, Scores& scores, Queued queued, Issued issued) {
       using Product = Wgmma<Element, kKeys>;
+      constexpr int kStepsToCover = 7;
       constexpr int kLatentSteps = Tile::kSlabs * kSlabSteps;
       const SharedOperand latent = tile.latent_operand();
       const SharedOperand rope(tile.rope);
@@ -97,17 +99,20 @@ struct ManyRows {
       }
 #pragma unroll
       for (int step = 0; step < kLatentSteps; ++step) {
-        Product::multiply(scores.values, queries_[step / kSlabSteps][step % kSlabSteps], latent.slab_step(step, sizeof(Atom)));
-        if (step == 7) early();
-        if (step + 1 == TURN_STEP * kLatentSteps / 32) late();
+        Product::multiply(scores.values, queries_[step / kSlabSteps][step % kSlabSteps],
+                          latent.slab_step(step, sizeof(Atom)));
+        if (step == kStepsToCover) queued();
       }
+      issued();
       cute::warpgroup_commit_batch();
       await_products(scores.values);
-      if (TURN_STEP > 40) late();
     }
 
-    // A warp has whole rows, so the peaks are final. On return every score warp is done with the tile's keys.
-    __device__ __forceinline__ void meet(float (&/*peaks*/)[Scores::kRows]) {
+    // A warp has whole rows, so its peaks are final.
+    __device__ __forceinline__ static void meet(float (&/*peaks*/)[Scores::kRows]) {}
+
+    // On return every score warp is done with the tile's keys.
+    __device__ __forceinline__ static void finish_with_keys() {
       cutlass::arch::NamedBarrier::sync(kWarpgroupSize, kScoreWarpsBarrier);
     }
 
@@ -120,7 +125,8 @@ struct ManyRows {
     // This lane's address when its warp moves 16 rows by 16 columns as four 8 x 8 matrices.
     template <class Operand>
     __device__ __forceinline__ static cute::uint128_t& matrix_row(Operand& operand, unsigned thread, int step) {
-      return reinterpret_cast<cute::uint128_t&>(operand.chunk(warp_in_group(thread) * 16 + thread % 16, step * 2 + thread / 16 % 2));
+      return reinterpret_cast<cute::uint128_t&>(
+          operand.chunk(warp_in_group(thread) * 16 + thread % 16, step * 2 + thread / 16 % 2));
     }
 
     Storage& storage_;
@@ -134,23 +140,26 @@ struct ManyRows {
 #pragma unroll
     for (int step = 0; step < kKeys / kStepDepth; ++step) {
       const int offset = Tile::key_step_bytes(step);
-      Wgmma<Element, kLatent / 2, Major::K, Major::MN>::multiply(sums.values, weights.matrix_step(step), values.at(offset));
+      Wgmma<Element, kLatent / 2, Major::K, Major::MN>::multiply(sums.values, weights.matrix_step(step),
+                                                                 values.at(offset));
     }
     cute::warpgroup_commit_batch();
   }
 
-  // Writes row i of a warpgroup's channels, if it is live. The four lanes of a row trade pairs to store 16 bytes each.
-  __device__ __forceinline__ static void store_row(Sums& sums, unsigned thread, int i, float factor, Element* channels, bool live) {
+  // Writes row i of a warpgroup's channels, if it is live. Neighbouring lanes trade pairs, to store whole sectors.
+  __device__ __forceinline__ static void store_row(Sums& sums, unsigned thread, int i, float factor, Element* channels,
+                                                   bool live) {
+    const bool is_odd = thread % 2 == 1;
+    auto* words = reinterpret_cast<uint2*>(channels) + thread % 2 * 2 + thread / 2 % 2;
 #pragma unroll
-    for (int k = 0; k < Sums::kPerRow; k += 8) {
-      std::uint32_t pairs[4];
-#pragma unroll
-      for (int p = 0; p < 4; ++p) {
-        pairs[p] = pack_pair<Element>(sums.at(i, k + 2 * p) * factor, sums.at(i, k + 2 * p + 1) * factor);
-      }
-      transpose_quad(thread, pairs);
-      auto* chunks = reinterpret_cast<uint4*>(channels + Sums::column_offset(k));
-      if (live) chunks[thread % 4] = make_uint4(pairs[0], pairs[1], pairs[2], pairs[3]);
+    for (int k = 0; k < Sums::kPerRow; k += 4) {
+      const auto pair = [&](int first) {
+        return pack_pair<Element>(sums.at(i, first) * factor, sums.at(i, first + 1) * factor);
+      };
+      const std::uint32_t low = pair(k);
+      const std::uint32_t high = pair(k + 2);
+      const std::uint32_t traded = __shfl_xor_sync(kAllLanes, is_odd ? low : high, 1);
+      if (live) words[Sums::column_offset(k) / 4] = is_odd ? make_uint2(traded, high) : make_uint2(low, traded);
     }
   }
 };

@@ -10,24 +10,25 @@
 namespace latentia::gpu {
 
 struct MlaConfig {
-  int rows;     // query rows in a block; 64 selects the many-row mainloop
+  int rows;  // query rows in a block; 64 selects the many-row mainloop
   int tile_keys;
-  int cluster;  // blocks that fetch each key tile once between them
-  int stages;   // key tiles in shared memory
+  int cluster;    // blocks that fetch each key tile once between them
+  int stages;     // key tiles in shared memory
+  int registers;  // a thread; 128 leaves room for a block of the merge kernel beside this one
 };
 
 // The configurations are types because nvcc cannot launch a kernel whose template argument is a struct.
 struct Rows16 {
-  static constexpr MlaConfig kValue{.rows = 16, .tile_keys = 64, .cluster = 1, .stages = 2};
+  static constexpr MlaConfig kValue{.rows = 16, .tile_keys = 64, .cluster = 1, .stages = 2, .registers = 128};
 };
 struct Rows32 {
-  static constexpr MlaConfig kValue{.rows = 32, .tile_keys = 64, .cluster = 1, .stages = 2};
+  static constexpr MlaConfig kValue{.rows = 32, .tile_keys = 64, .cluster = 1, .stages = 2, .registers = 128};
 };
 struct Rows64 {
-  static constexpr MlaConfig kValue{.rows = 64, .tile_keys = 48, .cluster = 1, .stages = 4};
+  static constexpr MlaConfig kValue{.rows = 64, .tile_keys = 48, .cluster = 1, .stages = 4, .registers = 168};
 };
 struct Rows64Paired {
-  static constexpr MlaConfig kValue{.rows = 64, .tile_keys = 48, .cluster = 2, .stages = 4};
+  static constexpr MlaConfig kValue{.rows = 64, .tile_keys = 48, .cluster = 2, .stages = 4, .registers = 168};
 };
 
 // A team is a row of the grid: its blocks take consecutive rows of a unit, and walk the same keys in step.
@@ -37,8 +38,6 @@ struct MlaParams {
   core::Schedule schedule;
   Partials partials;
   int grid_teams;
-  int knobs[6];  // KNOB
-  long long* trace;  // KNOB
 };
 
 // Each configuration is compiled in its own file under instances/.

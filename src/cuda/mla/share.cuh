@@ -21,50 +21,57 @@ class SegmentList {
   struct Scratch {
     core::Request requests[kBlockThreads];
     int warp_costs[kBlockWarps];
+    int warp_largest[kBlockWarps];
     WarpScan::TempStorage scans[kBlockWarps];
   };
 
   __device__ __forceinline__ const core::Segment& operator[](int n) const { return ring_[n & (kRing - 1)]; }
 
-  // With a thread for each unit, start() reads every length once and keeps it, so that it can be checked later.
+  // With a thread for each unit, find_cuts() reads every length once and keeps it, so that it can be checked later.
   __device__ __forceinline__ static bool keeps_requests(const MlaParams& params) {
     return params.schedule.units <= kBlockThreads;
   }
 
-  // Whether one request differs from the one that start() kept.
+  // Whether one request differs from the one that find_cuts() kept.
   __device__ __forceinline__ static bool is_outdated(const MlaParams& params, const Scratch& scratch) {
     const int unit = kBlockThreads - 1 - threadIdx.x;  // the score warps first: the others have pages to look up
     return unit < params.schedule.units && read_request(params, unit) != scratch.requests[unit];
   }
 
-  // The whole block lays out the cost line, finds its two cuts and lists the first segments.
-  __device__ __forceinline__ void start(const MlaParams& params, Scratch& scratch) {
+  // The whole block lays out the cost line and finds its two cuts.
+  __device__ __forceinline__ void find_cuts(const MlaParams& params, Scratch& scratch) {
     const core::Schedule& schedule = params.schedule;
     const int warp = warp_index();
     const int each = core::ceil_div<unsigned>(schedule.units, kBlockThreads);
     const int first = threadIdx.x * each;
     const int end = min(first + each, schedule.units);
-    const auto request_of = [&](int unit) { return each == 1 ? scratch.requests[unit] : read_request(params, unit); };
 
     int cost = 0;
+    int largest = 0;
 #pragma unroll 1
     for (int unit = first; unit < end;) {
       const core::Request request = scratch.requests[threadIdx.x] = read_request(params, unit);
-      cost += schedule.cost(params.problem, unit, request);
+      const int unit_cost = schedule.cost(params.problem, unit, request);
+      cost += unit_cost;
+      largest = max(largest, unit_cost);
       unit = schedule.after(unit, request);
     }
     int start = 0;
     WarpScan(scratch.scans[warp]).ExclusiveSum(cost, start);
-    if (lane_index() == kWarpSize - 1) scratch.warp_costs[warp] = start + cost;
+    largest = __reduce_max_sync(kAllLanes, largest);
+    if (lane_index() == kWarpSize - 1) {
+      scratch.warp_costs[warp] = start + cost;
+      scratch.warp_largest[warp] = largest;
+    }
     if (threadIdx.x < 2) cuts_[threadIdx.x] = schedule.end_of_work();
     __syncthreads();
-    TRACE_MARK(1000);
 
     const int warp_cost = lane_index() < kBlockWarps ? scratch.warp_costs[lane_index()] : 0;
     start += __reduce_add_sync(kAllLanes, lane_index() < warp ? warp_cost : 0);
     const int total = __reduce_add_sync(kAllLanes, warp_cost);
+    largest = __reduce_max_sync(kAllLanes, scratch.warp_largest[min(lane_index(), kBlockWarps - 1)]);
     if (cost > 0) {
-      const float scale = schedule.shares_per_cost(total);
+      const float scale = schedule.shares_per_cost(total, largest);
       const auto holds_cut = [&](core::Stretch stretch, int side) {
         return schedule.can_begin(team_index() + side) && stretch.holds(team_index() + side);
       };
@@ -87,9 +94,12 @@ class SegmentList {
       }
     }
     __syncthreads();
-    TRACE_MARK(1001);
-    if (warp == 0) list(params, {0, kAhead + 1}, cuts_[0].unit, request_of);
-    __syncthreads();
+  }
+
+  // Called by one warp.
+  __device__ __forceinline__ void list_first(const MlaParams& params, const Scratch& scratch) {
+    list(params, {0, kAhead + 1}, cuts_[0].unit,
+         [&](int unit) { return keeps_requests(params) ? scratch.requests[unit] : read_request(params, unit); });
   }
 
   // Called by one value warp as it begins segment n.
@@ -100,7 +110,8 @@ class SegmentList {
   }
 
  private:
-  static constexpr int kRing = 8;  // from the segment before n, where a slow warp may still be, to the one being written
+  static constexpr int kRing =
+      8;  // from the segment before n, where a slow warp may still be, to the one being written
 
   __device__ __forceinline__ static core::Request read_request(const MlaParams& params, int unit) {
     return params.problem.request(params.schedule.request_of(unit));
@@ -108,7 +119,8 @@ class SegmentList {
 
   // A warp tries 32 units at a time, and fills the entries with those that have tiles for this team.
   template <class RequestOf>
-  __device__ __forceinline__ void list(const MlaParams& params, core::Range entries, int first_unit, RequestOf request_of) {
+  __device__ __forceinline__ void list(const MlaParams& params, core::Range entries, int first_unit,
+                                       RequestOf request_of) {
     const core::Schedule& schedule = params.schedule;
 #pragma unroll 1
     while (true) {
@@ -119,7 +131,7 @@ class SegmentList {
       if (is_past_end) segment.tiles = {};
       const bool is_listed = is_past_end || !segment.tiles.empty();
       const unsigned listed = __ballot_sync(kAllLanes, is_listed);
-      const int entry = entries.begin + __popc(listed & ((1U << lane_index()) - 1));
+      const int entry = entries.begin + __popc(listed & lanes_below());
       if (is_listed && entry < entries.end) ring_[entry & (kRing - 1)] = segment;
       if (is_listed && entry + 1 == entries.end) is_complete_ = is_past_end;
       entries.begin += __popc(listed);

@@ -54,10 +54,18 @@ template <int kCount>
 __device__ __forceinline__ void store_floats(void* row, int column, core::Dtype dtype, Packet<float, kCount> floats,
                                              float factor) {
   with_element(dtype, [&]<class Element>(Element) {
-    Packet<Element, kCount> packet;
+    constexpr int kPerWord = sizeof(Element) == 2 && kCount > 1 ? 2 : 1;
+    using Words = Packet<std::conditional_t<kPerWord == 2, std::uint32_t, Element>, kCount / kPerWord>;
+    Words words;
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) packet.values[i] = static_cast<Element>(floats.values[i] * factor);
-    *reinterpret_cast<Packet<Element, kCount>*>(static_cast<Element*>(row) + column) = packet;
+    for (int i = 0; i < kCount; i += kPerWord) {
+      if constexpr (kPerWord == 2) {
+        words.values[i / 2] = pack_pair<Element>(floats.values[i] * factor, floats.values[i + 1] * factor);
+      } else {
+        words.values[i] = static_cast<Element>(floats.values[i] * factor);
+      }
+    }
+    *reinterpret_cast<Words*>(static_cast<Element*>(row) + column) = words;
   });
 }
 

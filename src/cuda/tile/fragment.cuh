@@ -11,13 +11,15 @@ template <int kColumns>
 struct RowsOnM {
   static constexpr int kRows = 2;
   static constexpr int kPerRow = kColumns / 4;
-  static constexpr int kAdjacent = 2;    // the thread's columns come in runs of this many
+  static constexpr int kAdjacent = 2;  // the thread's columns come in runs of this many
   static constexpr int kWarpsPerRow = 1;
 
   float values[kRows * kPerRow];
 
   __device__ __forceinline__ float& at(int i, int k) { return values[k / 2 * 4 + i * 2 + k % 2]; }
-  __device__ __forceinline__ static int row(unsigned thread, int i) { return warp_in_group(thread) * 16 + thread % kWarpSize / 4 + row_offset(i); }
+  __device__ __forceinline__ static int row(unsigned thread, int i) {
+    return warp_in_group(thread) * 16 + thread % kWarpSize / 4 + row_offset(i);
+  }
   __device__ __forceinline__ static constexpr int row_offset(int i) { return i * 8; }
   __device__ __forceinline__ static int first_column(unsigned thread) { return thread % 4 * 2; }
   __device__ __forceinline__ static constexpr int column_offset(int k) { return k / 2 * 8 + k % 2; }
@@ -42,10 +44,14 @@ struct RowsOnN {
 
   float values[kRows * kPerRow];
 
-  __device__ __forceinline__ float& at(int i, int k) { return values[k / 2 * kPerBlock + i / 2 * 4 + k % 2 * 2 + i % 2]; }
+  __device__ __forceinline__ float& at(int i, int k) {
+    return values[k / 2 * kPerBlock + i / 2 * 4 + k % 2 * 2 + i % 2];
+  }
   __device__ __forceinline__ static int row(unsigned thread, int i) { return thread % 4 * 2 + row_offset(i); }
   __device__ __forceinline__ static constexpr int row_offset(int i) { return i / 2 * 8 + i % 2; }
-  __device__ __forceinline__ static int first_column(unsigned thread) { return warp_in_group(thread) * 16 + thread % kWarpSize / 4; }
+  __device__ __forceinline__ static int first_column(unsigned thread) {
+    return warp_in_group(thread) * 16 + thread % kWarpSize / 4;
+  }
   __device__ __forceinline__ static constexpr int column_offset(int k) { return k / 2 * 64 + k % 2 * 8; }
 
   __device__ __forceinline__ static bool leads_row(unsigned thread) { return thread % kWarpSize < 4; }

@@ -34,14 +34,15 @@ void encode(CUtensorMap& map, const core::PagedCache& cache, const core::PagedRo
   const std::array<cuuint64_t, 4> shape{static_cast<cuuint64_t>(std::min(rows.width, kBoxColumns)),
                                         static_cast<cuuint64_t>(cache.page_size), slabs,
                                         static_cast<cuuint64_t>(cache.pages)};
-  const std::array<cuuint64_t, 3> strides{static_cast<cuuint64_t>(rows.row_stride), kBoxColumns * sizeof(std::uint16_t),
-                                          static_cast<cuuint64_t>(cache.pages == 1 ? rows.row_stride : rows.page_stride)};
+  const std::array<cuuint64_t, 3> strides{
+      static_cast<cuuint64_t>(rows.row_stride), kBoxColumns * sizeof(std::uint16_t),
+      static_cast<cuuint64_t>(cache.pages == 1 ? rows.row_stride : rows.page_stride)};
   const std::array<cuuint32_t, 4> box{kBoxColumns, kGroupKeys, slabs, 1};
   const std::array<cuuint32_t, 4> steps{1, 1, 1, 1};
-  const CUresult result = encode_tiled(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, shape.size(), rows.data, shape.data(),
-                                       strides.data(), box.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
-                                       CU_TENSOR_MAP_SWIZZLE_128B, (CUtensorMapL2promotion)(getenv("K_PROMO") ? atoi(getenv("K_PROMO")) : 2),
-                                       CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  const CUresult result =
+      encode_tiled(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, shape.size(), rows.data, shape.data(), strides.data(),
+                   box.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+                   CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (result != CUDA_SUCCESS) {
     throw Error(Error::Kind::kDevice, "cuTensorMapEncodeTiled failed on the cache with code " + std::to_string(result));
   }

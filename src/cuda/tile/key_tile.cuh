@@ -10,6 +10,7 @@
 
 #include "core/paging.h"
 #include "cuda/tile/key_source.h"
+#include "cuda/tile/l2.cuh"
 #include "cuda/tile/wgmma.cuh"
 
 namespace latentia::gpu {
@@ -26,7 +27,7 @@ struct KeyTile {
 
   Atom latent[kGroups][kSlabs];
   union {
-    Slab<kKeys> rope;  // zero past the cache's rotary width
+    Slab<kKeys> rope;                     // zero past the cache's rotary width
     Matrices<kQueryRows, kKeys> weights;  // once the scores are done
   };
 
@@ -35,7 +36,9 @@ struct KeyTile {
   }
 
   // Where a step of a sum over keys starts in that operand.
-  __device__ __forceinline__ static constexpr int key_step_bytes(int step) { return step * (kStepDepth / kGroupKeys) * kGroupBytes; }
+  __device__ __forceinline__ static constexpr int key_step_bytes(int step) {
+    return step * (kStepDepth / kGroupKeys) * kGroupBytes;
+  }
 };
 
 // Copies 16 bytes, or writes zeros and reads nothing.
@@ -48,15 +51,27 @@ struct KeyPlace {
   int page = 0;
   int row = -1;  // within the page; negative for a position that no query sees
 
+  __device__ __forceinline__ static KeyPlace of(const KeySource& source, const core::PageTable& table, int request,
+                                                int key) {
+    return {table.page(request, source.page_size.quotient(key)), source.page_size.remainder(key)};
+  }
+
   __device__ __forceinline__ bool is_live() const { return row >= 0; }
   __device__ __forceinline__ KeyPlace of_lane(int lane) const {
     return {__shfl_sync(kAllLanes, page, lane), __shfl_sync(kAllLanes, row, lane)};
   }
 };
 
-__device__ __forceinline__ void prefetch_box(const KeySource& source, KeyPlace first) {
-  cute::SM90_TMA_LOAD_4D::PREFETCH::copy(&source.latent, 0, first.row, 0, first.page);
-  cute::SM90_TMA_LOAD_4D::PREFETCH::copy(&source.rope, source.rope_column, first.row, 0, first.page);
+__device__ __forceinline__ std::uint64_t l2_policy(const KeySource& source) {
+  using Hint = cute::TMA::CacheHintSm90;
+  return static_cast<std::uint64_t>(source.read_once ? Hint::EVICT_FIRST : Hint::EVICT_NORMAL);
+}
+
+// TMA ignores what lies outside the cache.
+__device__ __forceinline__ void prefetch_group(const KeySource& source, KeyPlace first) {
+  const std::uint64_t policy = l2_policy(source);
+  prefetch_box(source.latent, {0, first.row, 0, first.page}, policy);
+  prefetch_box(source.rope, {source.rope_column, first.row, 0, first.page}, policy);
 }
 
 // One thread loads a group that is eight consecutive rows of a page. Every block of a cluster expects the bytes, and
@@ -67,13 +82,13 @@ __device__ __forceinline__ void load_box(const KeySource& source, KeyPlace first
   loaded.arrive_and_expect_tx(Tile::kGroupBytes + sizeof(Atom));
   if (!sends) return;
   auto* barrier = reinterpret_cast<std::uint64_t*>(&loaded);
-  const auto policy = static_cast<std::uint64_t>(source.read_once ? cute::TMA::CacheHintSm90::EVICT_FIRST
-                                                                  : cute::TMA::CacheHintSm90::EVICT_NORMAL);
+  const std::uint64_t policy = l2_policy(source);
   const auto copy = [&](const CUtensorMap& map, int column, void* to) {
     if constexpr (kCluster == 1) {
       cute::SM90_TMA_LOAD_4D::copy(&map, barrier, policy, to, column, first.row, 0, first.page);
     } else {
-      cute::SM90_TMA_LOAD_MULTICAST_4D::copy(&map, barrier, (1 << kCluster) - 1, policy, to, column, first.row, 0, first.page);
+      cute::SM90_TMA_LOAD_MULTICAST_4D::copy(&map, barrier, (1 << kCluster) - 1, policy, to, column, first.row, 0,
+                                             first.page);
     }
   };
   copy(source.latent, 0, tile.latent[group]);
@@ -96,7 +111,8 @@ __device__ __forceinline__ void load_rows(const core::PagedCache& cache, KeyPlac
     const bool exists = place.is_live() && cache.has_page(place.page);
     const auto* rope = reinterpret_cast<const uint4*>(cache.rope.at(place.page, place.row)) + chunk;
     const auto* latent = reinterpret_cast<const uint4*>(cache.latent.at(place.page, place.row)) + chunk;
-    copy_chunk_async(tile.rope.chunk(group * kGroupKeys + key, chunk), rope, exists && chunk * kChunkValues < cache.rope.width);
+    copy_chunk_async(tile.rope.chunk(group * kGroupKeys + key, chunk), rope,
+                     exists && chunk * kChunkValues < cache.rope.width);
     if (exists || !place.is_live()) {
 #pragma unroll
       for (int slab = 0; slab < Tile::kSlabs; ++slab) {

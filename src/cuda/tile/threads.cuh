@@ -11,13 +11,16 @@ inline constexpr int kWarpgroupSize = kWarpgroupWarps * kWarpSize;
 inline constexpr unsigned kAllLanes = 0xffffffffU;
 
 __device__ __forceinline__ int lane_index() { return threadIdx.x % kWarpSize; }
-__device__ __forceinline__ int warp_in_group(unsigned thread = threadIdx.x) { return thread / kWarpSize % kWarpgroupWarps; }
+__device__ __forceinline__ unsigned lanes_below() { return (1U << lane_index()) - 1; }
+__device__ __forceinline__ int warp_in_group(unsigned thread = threadIdx.x) {
+  return thread / kWarpSize % kWarpgroupWarps;
+}
 
 // threadIdx.x, for code that runs rarely. The optimiser would otherwise work out that code's addresses before the
 // mainloop, and keep them all in registers that the accumulators need.
 __device__ __forceinline__ unsigned late_thread_index() {
-  unsigned index = threadIdx.x;
-  asm volatile("" : "+r"(index));
+  unsigned index;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
   return index;
 }
 
@@ -38,21 +41,6 @@ __device__ __forceinline__ float reduce_lanes(float value, Combine combine) {
 #pragma unroll
   for (int bit = kLowBit; bit <= kHighBit; bit *= 2) value = combine(value, __shfl_xor_sync(kAllLanes, value, bit));
   return value;
-}
-
-// Transposes a 4 x 4 matrix of which each of four neighbouring lanes holds a row.
-__device__ __forceinline__ void transpose_quad(unsigned thread, unsigned (&row)[4]) {
-#pragma unroll
-  for (int bit = 1; bit <= 2; bit *= 2) {
-    const bool upper = (thread & bit) != 0;
-#pragma unroll
-    for (int low = 0; low < 4; ++low) {
-      if (low & bit) continue;
-      const unsigned traded = __shfl_xor_sync(kAllLanes, upper ? row[low] : row[low + bit], bit);
-      row[low] = upper ? traded : row[low];
-      row[low + bit] = upper ? row[low + bit] : traded;
-    }
-  }
 }
 
 }  // namespace latentia::gpu

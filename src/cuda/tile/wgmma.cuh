@@ -37,7 +37,9 @@ template <int kRows, int kColumns>
 struct Matrices {
   uint4 chunks[kRows / kAtomRows][kColumns / kChunkValues][kAtomRows];
 
-  __device__ __forceinline__ uint4& chunk(int row, int index) { return chunks[row / kAtomRows][index][row % kAtomRows]; }
+  __device__ __forceinline__ uint4& chunk(int row, int index) {
+    return chunks[row / kAtomRows][index][row % kAtomRows];
+  }
 };
 
 // An operand in shared memory.
@@ -62,7 +64,9 @@ class SharedOperand {
   }
 
   // The same along the rows of Matrices.
-  __device__ __forceinline__ std::uint64_t matrix_step(int index) const { return at(index * kStepDepth * kAtomRows * 2); }
+  __device__ __forceinline__ std::uint64_t matrix_step(int index) const {
+    return at(index * kStepDepth * kAtomRows * 2);
+  }
 
  private:
   static constexpr std::uint32_t kSwizzle128Bytes = 1U << 30;
@@ -90,7 +94,8 @@ class Wgmma {
   }
 
  public:
-  __device__ __forceinline__ static void multiply(float* sum, std::uint64_t a, std::uint64_t b, bool accumulate = true) {
+  __device__ __forceinline__ static void multiply(float* sum, std::uint64_t a, std::uint64_t b,
+                                                  bool accumulate = true) {
     using Op = decltype(cute::SM90::GMMA::ss_op_selector<Value, Value, float, Shape, kMajorA, kMajorB>());
     issue<Op, 1>(sum, &a, b, accumulate);
   }
