@@ -143,6 +143,26 @@ TEST(KeyTiles, AreTheTilesWithAVisibleKeyOnceEachInOrder) {
   for_each_run(check_tiles<4>);
 }
 
+template <int kKeys>
+void check_within(const Shape& shape, Range queries) {
+  const KeySet any = shape.mask.visible_to_any(shape.sequence, queries);
+  const Range shared = shape.mask.visible_to_all(shape.sequence, queries).window;
+  const KeyTiles tiles(any, Divisor(kKeys));
+  const Range within = tiles.within(shared, Divisor(kKeys));
+  ASSERT_TRUE(within.empty() || (Range{0, tiles.count()}.covers(within))) << shape.text();
+  for (int tile = 0; tile < tiles.count(); ++tile) {
+    const Range keys = tiles.keys(tile);
+    const bool holds_sinks = !any.sinks.empty() && keys.begin < any.sinks.end;
+    ASSERT_EQ(within.contains(tile), !holds_sinks && shared.covers(keys)) << shape.text() << ", tile " << tile;
+  }
+}
+
+TEST(KeyTiles, WithinAreThoseAfterTheSinksThatTheKeysCover) {
+  for_each_run(check_within<1>);
+  for_each_run(check_within<3>);
+  for_each_run(check_within<4>);
+}
+
 TEST(KeyTiles, SkipTheGapInTheLongestContext) {
   const Mask mask{.left = 99, .sink_tokens = 4};
   const KeyTiles tiles(mask.visible({{0, kMaxTokens}, 1}, 0), Divisor(64));
