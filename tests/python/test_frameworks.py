@@ -1,7 +1,5 @@
 """What is particular to each array library. NumPy and PyTorch carry the rest of the suite."""
 
-import contextlib
-
 import numpy as np
 import pytest
 from calls import Call, Target
@@ -56,8 +54,13 @@ def test_numpy_negative_strides():
 
 def test_cupy_negative_strides_are_served_or_refused(gpu_memory):
     cupy = pytest.importorskip("cupy")
-    with contextlib.suppress(NotImplementedError):
+    try:
         check_negative_strides(cupy.asarray, cupy.asnumpy)
+    except NotImplementedError:
+        pass
+    except ValueError as error:  # CuPy exports a negative stride as a huge positive one
+        if "its offsets must fit in 64 bits" not in str(error):
+            raise
 
 
 def test_query_that_requires_grad_is_served_only_without_autograd():

@@ -201,7 +201,9 @@ def test_tensor_on_another_device(gpu_memory, argument):
         call.launch(**{argument: on_host})
 
 
-@pytest.mark.parametrize("shape", [{"widths": (128, 64)}, {"widths": (512, 16)}, {"dtype": FP32}], ids=str)
+@pytest.mark.parametrize(
+    "shape", [{"widths": (128, 64)}, {"widths": (512, 12)}, {"widths": (512, 72)}, {"dtype": FP32}], ids=str
+)
 def test_what_only_the_cpu_serves_is_refused_on_a_gpu(gpu_memory, shape):
     with pytest.raises((NotImplementedError, ValueError), match=r"q_latent|q_rope|cache|data"):
         Target(None, gpu_memory).run(random_case((70, 5), **shape))

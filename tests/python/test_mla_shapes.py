@@ -49,7 +49,7 @@ def test_any_page_size(target, page_size, heads):
 
 
 @DTYPES
-@pytest.mark.parametrize("widths", WIDTHS, ids=str)
+@pytest.mark.parametrize("widths", [*WIDTHS, (512, 16), (256, 24)], ids=str)
 @pytest.mark.parametrize(("heads", "tokens", "page_size"), [(16, 1, 64), (40, 2, 8)])
 def test_every_width(target, heads, tokens, page_size, widths, dtype):
     case = random_case(UNEVEN, heads, tokens, widths=widths, dtype=dtype, page_size=page_size)
