@@ -8,6 +8,8 @@ from memory import BF16, FP16, FP32, Memory, bits
 
 import latentia as lt
 
+DELAY_CYCLES = 20_000_000  # about 10 ms: far longer than the host takes to queue a call
+
 
 @dataclasses.dataclass
 class Target:

@@ -2,13 +2,11 @@
 
 import numpy as np
 import pytest
-from calls import Call, Target
+from calls import DELAY_CYCLES, Call, Target
 from cases import random_case
 from memory import TorchMemory, assert_same_bits
 
 import latentia as lt
-
-DELAY_CYCLES = 20_000_000  # about 10 ms: far longer than the host takes to queue a call
 
 
 def capture(memory, work):
