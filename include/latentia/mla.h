@@ -50,7 +50,7 @@ struct MlaOptions {
   Sinks sinks = {};
   Align align = Align::kBottomRight;
   std::optional<std::int64_t> max_q_len = {};  // required with q_offsets: no request has more query tokens
-  bool batch_invariant = false;                // a request gets the same bits in any batch
+  bool batch_invariant = false;                // a request gets the same bits in any batch, given its kv_starts
   std::optional<std::string_view> kernel = {};
   std::optional<std::int64_t> splits = {};  // forces the number of key splits, for tests and tuning
   const MlaPlan* plan = nullptr;

@@ -33,7 +33,7 @@ LATENTIA_HD constexpr T clamped(T value, T low, T high) {
 
 template <class T>
 LATENTIA_HD constexpr T ceil_div(T value, T divisor) {
-  return (value + divisor - 1) / divisor;
+  return value / divisor + (value % divisor > 0 ? 1 : 0);
 }
 
 // The half-open interval [begin, end). It is empty when end <= begin.

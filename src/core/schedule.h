@@ -118,7 +118,7 @@ struct Schedule {
     // A sliver of a unit is not worth its partial result.
     const float sliver = smaller(static_cast<float>(unit_cost) * shares_per_cost, 0.125F);
     if (smaller(before, behind) <= sliver) return {unit, before < behind ? 0.0F : 1.0F};
-    return {unit, before * reciprocal(stretch.end - stretch.begin), 0.125F * reciprocal(shares_per_cost)};
+    return {unit, before * reciprocal(stretch.end - stretch.begin), 0.1F * reciprocal(shares_per_cost)};
   }
 
   LATENTIA_HD Cut end_of_work() const { return {units - 1, 1}; }
@@ -175,7 +175,7 @@ struct Schedule {
   // tile for every 16 rows. So leaves grow with the request, and faster with more rows.
   LATENTIA_HD int leaf_tiles_of(const Request& request, int tiles) const {
     const bool has_more_rows = request.sequence.queries * heads.value() > 16;
-    const int preferred = has_more_rows ? smaller(tiles / 16, 8) : smaller(3 * tiles / 64, 4);
+    const int preferred = has_more_rows ? smaller(tiles / 16, 8) : smaller(tiles / 32, 4);
     return larger(larger(preferred, min_leaf_tiles), ((tiles - 1) >> max_leaves_log2) + 1);
   }
 

@@ -10,6 +10,7 @@ add_library(
   mla/instances/rows64.cu
   mla/instances/rows64_paired.cu
   mla/kernels.cpp
+  mla/layout.cpp
   tile/key_source.cpp)
 set_target_properties(latentia_cuda PROPERTIES CUDA_ARCHITECTURES OFF)
 set_source_files_properties(

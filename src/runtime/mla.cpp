@@ -61,7 +61,7 @@ void set_packed_batch(core::MlaProblem& problem, const DLTensor* q_offsets, cons
   if (*options.max_q_len < least || *options.max_q_len > core::kMaxTokens) {
     reject("max_q_len is ", *options.max_q_len, "; it must be from ", least, " to ", core::kMaxTokens);
   }
-  problem.max_q_len = static_cast<int>(*options.max_q_len);
+  problem.max_q_len = std::min(static_cast<int>(*options.max_q_len), problem.tokens);
   require_countable_rows(q.name(), 1, problem.tokens, problem.heads);
   require_countable_rows({"max_q_len"}, problem.batch, problem.max_q_len, problem.heads);
 }

@@ -7,8 +7,7 @@
 
 namespace latentia::gpu {
 
-inline constexpr int kMergeThreads = 2 * kMaxTeams;  // one for each leftover
-inline constexpr int kMergeWarps = kMergeThreads / kWarpSize;
+inline constexpr int kMaxMergeWarps = kWarpSize;
 
 struct Listing {
   static constexpr unsigned kNoSlot = 0;  // the table is at that offset
@@ -18,11 +17,11 @@ struct Listing {
   int rank;                               // of this team among the sharers
   int positions;                          // in the tree of core/fold.h
   alignas(16) unsigned slots[kMaxTeams];  // their offsets in the workspace, by position
-  unsigned sharers[kMergeWarps];          // a bit for each leftover of the unit
-  unsigned leaf_bits[kMergeWarps];        // the first leaves of those leftovers, or-ed together
+  unsigned sharers[kMaxMergeWarps];       // a bit for each leftover of the unit
+  unsigned leaf_bits[kMaxMergeWarps];     // the first leaves of those leftovers, or-ed together
 
-  // Called by the whole block, where thread i brings leftover i; the listing is complete after the next barrier.
-  // Whatever the table holds, this ends, and lists only slots that exist.
+  // Called by the whole block, where thread i brings leftover i, if there is one; the listing is complete after the
+  // next barrier. Whatever the table holds, this ends, and writes nothing outside the listing.
   __device__ __forceinline__ void fill(const SplitMerge& merge, const Leftover& leftover, int own_index) {
     const int warp = threadIdx.x / kWarpSize;
     if (threadIdx.x == own_index) own = leftover;
@@ -39,12 +38,13 @@ struct Listing {
     }
     __syncthreads();
 
-    const int count = lane_index() < kMergeWarps ? __popc(sharers[lane_index()]) : 0;
+    const bool has_warp = lane_index() < blockDim.x / kWarpSize;
+    const int count = has_warp ? __popc(sharers[lane_index()]) : 0;
     const int total = __reduce_add_sync(kAllLanes, count);
     const int before =
         __reduce_add_sync(kAllLanes, lane_index() < warp ? count : 0) + __popc(warp_sharers & lanes_below());
     // The levels of the tree below every cut are already folded.
-    const int folded = __ffs(__reduce_or_sync(kAllLanes, leaf_bits[lane_index() % kMergeWarps]) | kMaxTeams) - 1;
+    const int folded = __ffs(__reduce_or_sync(kAllLanes, has_warp ? leaf_bits[lane_index()] : 0) | kMaxTeams) - 1;
     const int leaves = core::clamped<int>(leftover.unit_leaves, 1, kMaxTeams);
     if (threadIdx.x == own_index) {
       sharer_count = total;
@@ -52,11 +52,8 @@ struct Listing {
       positions = merge.batch_invariant ? ((leaves - 1) >> folded) + 1 : min(total, kMaxTeams);
     }
 
-    unsigned slot = leftover.first_slot;
-    const auto next_slot = [&] {
-      const unsigned per_team = merge.partials.slots_per_team;
-      return merge.partials.slot_offset(threadIdx.x / 2 * per_team + min(slot++, per_team - 1));
-    };
+    unsigned slot = threadIdx.x / 2 * merge.partials.slots_per_team + leftover.first_slot;
+    const auto next_slot = [&] { return merge.partials.slot_offset(slot++); };
     if (shares && merge.batch_invariant) {
       for (core::Range rest{max(leftover.leaves.begin, 0), min(leftover.leaves.end, leaves)}; !rest.empty();) {
         slots[rest.begin >> folded] = next_slot();

@@ -26,6 +26,8 @@ struct alignas(16) Leftover {
   int request = 0;
   int first_token = 0;
   core::Range rows;
+
+  constexpr bool operator==(const Leftover&) const = default;
 };
 
 // Where a team's work began in the last call that used the workspace.
@@ -74,7 +76,8 @@ struct SplitMerge {
   core::Results results;
   core::Divisor heads;
   int teams = 0;
-  int max_blocks = 0;
+  int team_blocks = 0;
+  bool fits_beside_main = false;  // take a quarter of a multiprocessor's registers, instead of all
   bool batch_invariant = false;
 };
 

@@ -1,24 +1,11 @@
-// A value thread's share of a block's output: its weighted sums, and where they go at the end of a leaf.
+// A value thread's share of a block's output: its weighted sums, and the ways to store and merge them.
 #pragma once
 
-#include "core/fold.h"
 #include "cuda/mla/block.cuh"
 #include "cuda/tile/elements.cuh"
 #include "cuda/tile/wgmma.cuh"
 
 namespace latentia::gpu {
-
-// Tells the merge kernel what the team leaves in the slots from first_slot on. Called by one thread of the team.
-__device__ __forceinline__ void record_leftover(const MlaParams& params, const core::Segment& segment, int first_slot) {
-  const core::Unit& unit = segment.unit;
-  params.partials.leftovers()[2 * team_index() + (first_slot > 0)] = {unit.index,
-                                                                      static_cast<std::int16_t>(first_slot),
-                                                                      static_cast<std::int16_t>(unit.leaves),
-                                                                      segment.leaves,
-                                                                      unit.request_index,
-                                                                      unit.request.first_token,
-                                                                      unit.rows};
-}
 
 template <class Mainloop, int kBlockRows>
 struct Accumulator {
@@ -59,29 +46,6 @@ struct Accumulator {
     }
   }
 
-  // Folds the leaves up to `end_leaf` into the team's stack of `held` slots, or stores the results of a complete unit.
-  __device__ __forceinline__ void retire(const MlaParams& params, const core::Segment& segment, int end_leaf,
-                                         int& held) {
-    const Rows rows{params, segment.unit};
-    if (params.problem.batch_invariant) {
-      const core::Range subtree = core::subtree_of(end_leaf - 1, segment.leaves, segment.unit.leaves);
-      const int merges = warp_uniform(core::merges_after(end_leaf - 1, subtree));
-      held -= merges;
-      Slot slot(rows, late_thread_index(), held + merges);
-#pragma unroll 1
-      for (int left = merges; left > 0; --left) {
-        slot.step_down(params.partials);
-        absorb(slot);
-      }
-    }
-    if (warp_uniform(end_leaf == segment.leaves.end && segment.is_whole())) {
-      store_results(rows, late_thread_index());
-    } else {
-      store_partial(Slot(rows, late_thread_index(), held++));
-    }
-  }
-
- private:
   __device__ __forceinline__ static int first_channel(unsigned thread) {
     return thread / kWarpgroupSize * (kWidth / 2);
   }
@@ -137,6 +101,17 @@ struct Accumulator {
       if (slot.leads_row) slot.state(i) = states[i];
     }
     __syncwarp();
+  }
+
+  // Merges in the keys before this accumulator's.
+  __device__ __forceinline__ void absorb(Accumulator& left) {
+#pragma unroll
+    for (int i = 0; i < Sums::kRows; ++i) {
+      const core::Merged merged = core::merge(left.states[i], states[i]);
+      states[i] = merged.state;
+#pragma unroll
+      for (int k = 0; k < Sums::kPerRow; ++k) sums.at(i, k) = merged.blend(left.sums.at(i, k), sums.at(i, k));
+    }
   }
 
   // Merges in a result that this warp stored, as the left operand. A slot's missing rows hold stale values, which go to

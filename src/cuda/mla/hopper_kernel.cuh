@@ -21,11 +21,11 @@
 #include <cute/arch/cluster_sm90.hpp>
 
 #include "cuda/launch.cuh"
-#include "cuda/mla/accumulator.cuh"
 #include "cuda/mla/few_rows.cuh"
 #include "cuda/mla/head_start.cuh"
 #include "cuda/mla/key_feed.cuh"
 #include "cuda/mla/many_rows.cuh"
+#include "cuda/mla/stack.cuh"
 #include "cuda/tile/online_softmax.cuh"
 
 namespace latentia::gpu {
@@ -34,13 +34,15 @@ template <class Config, class Element, int kLatent>
 class HopperMla {
   static constexpr MlaConfig kConfig = Config::kValue;
   static constexpr int kRows = kConfig.rows;
-  using Mainloop =
-      std::conditional_t<kRows == 64, ManyRows<Element, kLatent, kConfig.tile_keys>, FewRows<Element, kLatent, kRows>>;
+  using Mainloop = std::conditional_t<kConfig.has_few_rows(), FewRows<Element, kLatent, kRows>,
+                                      ManyRows<Element, kLatent, kConfig.tile_keys>>;
   using Scores = typename Mainloop::Scores;
   using Feed = KeyFeed<Config>;
-  // Whether the first tile is requested before find_work has checked it. A cluster could not take that back.
+  // Whether the first tile is requested before find_work has checked it. That pays where calls are short, and a
+  // cluster could not take it back.
   static constexpr bool kLoadsUnchecked = !Mainloop::kTensorBound;
-  static_assert(Mainloop::Tile::kKeys == kConfig.tile_keys && kConfig.stages < SegmentList::kAhead);
+  static_assert(Mainloop::Tile::kKeys == kConfig.tile_keys &&
+                kConfig.stages + (Mainloop::kTensorBound ? 0 : 1) <= SegmentList::kAhead);
 
   struct Barriers {
     cutlass::arch::ClusterTransactionBarrier loaded;
@@ -169,7 +171,7 @@ class HopperMla {
           if (!hands_over_late) barriers_[stage.index].loaded.wait(stage.phase);
           const bool is_masked = !unmasked.contains(tile);
           if (is_masked || !params.keys.all_boxes) [[unlikely]] {
-            cutlass::arch::fence_view_async_shared();  // see load_rows
+            cutlass::arch::fence_view_async_shared();  // only such tiles have keys that came by cp.async
           }
 
           Scores scores;
@@ -250,13 +252,13 @@ class HopperMla {
     const bool keeps_books = warp == kValueWarps - 1;  // it has the fewest keys to load
     Stage stage;
     bool owes_refill = false;
-    int held_slots = 0;
+    Stack<Mainloop, kRows> stack;
     for (int n = 0; !warp_uniform(segments_[n].tiles.empty()); ++n) {
       const core::Segment& segment = segments_[n];
       if (keeps_books) {
         segments_.list_ahead(params, n);
         if (blockIdx.x == 0 && !segment.is_whole() && cute::elect_one_sync())
-          record_leftover(params, segment, held_slots);
+          record_leftover(params, segment, stack.slots);
       }
       __syncwarp();
       for (int leaf = warp_uniform(segment.leaves.begin), tile = warp_uniform(segment.tiles.begin);
@@ -281,7 +283,7 @@ class HopperMla {
           release(barriers);
           if constexpr (!Mainloop::kTensorBound) refill(params, feed, stage.index, stage.phase);
         }
-        output.retire(params, segment, leaf, held_slots);
+        stack.retire(output, params, segment, leaf);
       }
     }
   }
@@ -323,7 +325,9 @@ template <class Config, class Element, int kLatent>
 void launch_instance(const MlaParams& params, const core::Launch& launch) {
   static_assert(sizeof(HopperMla<Config, Element, kLatent>) <= 227 * 1024, "a Hopper block's shared memory");
   constexpr auto kKernel = hopper_mla<Config, Element, kLatent>;
-  const Grid grid{.blocks = dim3(params.schedule.unit_rows / Config::kValue.rows, params.grid_teams),
+  // Teams without work fill the other multiprocessors, or the merge kernel's blocks would crowd onto those.
+  const int team_blocks = params.schedule.unit_rows / Config::kValue.rows;
+  const Grid grid{.blocks = dim3(team_blocks, std::max(launch.device.processors / team_blocks, 1)),
                   .threads = kBlockThreads,
                   .shared_bytes = sizeof(HopperMla<Config, Element, kLatent>),
                   .cluster = Config::kValue.cluster,
@@ -335,17 +339,13 @@ void launch_instance(const MlaParams& params, const core::Launch& launch) {
 template <class Config>
 void launch_mla(const MlaParams& params, const core::Launch& launch) {
   const core::PagedCache& cache = params.problem.cache;
-  [[maybe_unused]] const bool is_wide = cache.latent.width == 512;
-#ifdef ONE_INSTANCE                                                    // KNOB
-  return launch_instance<Config, __nv_bfloat16, 512>(params, launch);  // KNOB
-#else                                                                  // KNOB
+  const bool is_wide = cache.latent.width == 512;
   if (cache.dtype == core::Dtype::kBfloat16) {
     (is_wide ? launch_instance<Config, __nv_bfloat16, 512> : launch_instance<Config, __nv_bfloat16, 256>)(params,
                                                                                                           launch);
   } else {
     (is_wide ? launch_instance<Config, __half, 512> : launch_instance<Config, __half, 256>)(params, launch);
   }
-#endif                                                                 // KNOB
 }
 
 }  // namespace latentia::gpu

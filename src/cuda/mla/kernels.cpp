@@ -1,49 +1,18 @@
-// The list of dense MLA kernels: what each serves, how it is laid over the device, and how long that should take.
+// The list of dense MLA kernels: what each serves, and how it is launched.
 #include <algorithm>
 #include <array>
-#include <cmath>
-#include <cstdint>
-#include <cstdlib>
 #include <string>
 #include <utility>
 
 #include "core/fold.h"
 #include "cuda/backend.h"
+#include "cuda/mla/layout.h"
 #include "cuda/mla/params.h"
 
 namespace latentia::gpu {
-long long* g_trace;  // KNOB
 namespace {
-float knob(const char* name, float fallback) {
-  const char* e = getenv(name);
-  return e ? atof(e) : fallback;
-}  // KNOB
 
-using core::ceil_div;
 using core::MlaProblem;
-
-// Measured on an H100 at width 512 + 64.
-constexpr float kKeyMemoryUs = 0.00037F;  // of the whole device's bandwidth, for one key from HBM
-constexpr float kPartialRowUs = 0.001F;   // for one row of a partial result to be written, and read again
-constexpr int kMaxTeamBlocks = 8;
-
-struct Tuning {
-  float tile_us;  // for one block
-  int unit_cost;  // in tiles
-  int min_leaf_tiles;
-  int max_leaves_log2;
-};
-
-constexpr Tuning tuning_of(const MlaConfig& config) {
-  // The few-row kernels share their leaves, so that they give the same bits.
-  if (config.rows < 64) {
-    return {.tile_us = config.rows == 16 ? 0.95F : 1.1F,
-            .unit_cost = 1,
-            .min_leaf_tiles = 2,
-            .max_leaves_log2 = kMaxTeamsLog2};
-  }
-  return {.tile_us = 0.95F, .unit_cost = 2, .min_leaf_tiles = 16, .max_leaves_log2 = 5};
-}
 
 std::string refusal(const MlaProblem& problem, const core::Device& device) {
   const core::PagedCache& cache = problem.cache;
@@ -70,117 +39,47 @@ std::string refusal(const MlaProblem& problem, const core::Device& device) {
   return {};
 }
 
-struct Layout {
-  core::Schedule schedule;
-  float estimated_us = core::kInf;
-};
-
-// The rows that most requests have. A ragged batch with a long query is taken for decoding mixed with a prefill.
-int typical_rows(const MlaProblem& problem) {
-  const bool is_mixed = problem.max_q_len > 8 && problem.tokens < problem.batch * problem.max_q_len / 2;
-  return problem.heads * (is_mixed ? 1 : std::clamp(ceil_div(problem.tokens, problem.batch), 1, problem.max_q_len));
-}
-
-Layout lay_out(const MlaConfig& config, const MlaProblem& problem, const core::Device& device, int team_blocks) {
-  const Tuning tuning = tuning_of(config);
-  const int unit_rows = team_blocks * config.rows;
-  const int units_per_request = ceil_div(problem.heads * problem.max_q_len, unit_rows);
-  // Lengths are on the device, so the page table's width stands in for them.
-  const int reach =
-      std::min(problem.page_table.capacity, problem.mask.left + problem.mask.sink_tokens + problem.max_q_len);
-  const int tiles = std::max(ceil_div(reach, config.tile_keys), 1);
-  const int rows = typical_rows(problem);
-  const int teams = std::clamp(device.processors / team_blocks, 1, kMaxTeams);
-  const float partial_us = kPartialRowUs * static_cast<float>(std::min(rows, unit_rows));
-  const float tile_memory_us = kKeyMemoryUs * static_cast<float>(config.tile_keys);
-  const float busy_memory_us = tile_memory_us * static_cast<float>(teams);
-
-  core::Schedule schedule{.heads = core::Divisor(problem.heads),
-                          .tile_keys = core::Divisor(config.tile_keys),
-                          .units_per_request = core::Divisor(units_per_request),
-                          .units = problem.batch * units_per_request,
-                          .unit_rows = unit_rows,
-                          .teams = teams,
-                          .unit_cost = tuning.unit_cost,
-                          .max_cost = INT32_MAX / (problem.batch * units_per_request),
-                          .partial_cost = partial_us / tuning.tile_us,
-                          .slack = std::clamp(busy_memory_us / tuning.tile_us / 1.5F, 1.0F, 1.35F),
-                          .min_leaf_tiles = tuning.min_leaf_tiles,
-                          .max_leaves_log2 = tuning.max_leaves_log2};
-
-  const auto units = static_cast<float>(problem.batch) * static_cast<float>(ceil_div(rows, unit_rows));
-  const float all_tiles = units * static_cast<float>(tiles);
-  const float used = std::min(static_cast<float>(teams), std::max(units, std::sqrt(all_tiles / schedule.partial_cost)));
-  const float block_us =
-      (all_tiles / used + std::ceil(units / used) * static_cast<float>(tuning.unit_cost)) * tuning.tile_us;
-  // Blocks that read the same keys without a cluster meet them in L2, which is about twice as fast as HBM.
-  const float memory_us =
-      all_tiles * tile_memory_us * std::max(1.0F, 0.55F * static_cast<float>(team_blocks / config.cluster));
-  return {schedule, std::max(block_us, memory_us) + 0.05F * std::min(block_us, memory_us) +
-                        (used > units ? used * partial_us : 0)};
-}
-
-Layout best_layout(const MlaConfig& config, const MlaProblem& problem, const core::Device& device) {
-  const int needed =
-      std::min(ceil_div(typical_rows(problem), config.rows * config.cluster) * config.cluster, kMaxTeamBlocks);
-  Layout best;
-  for (int team_blocks = needed; team_blocks > 0; team_blocks -= config.cluster) {
-    const Layout layout = lay_out(config, problem, device, team_blocks);
-    if (layout.estimated_us < best.estimated_us) best = layout;
-  }
-  if (knob("K_BLOCKS", 0) > 0) best = lay_out(config, problem, device, knob("K_BLOCKS", 0));  // KNOB
-  return best;
-}
-
-Partials partials_of(const MlaConfig& config, const MlaProblem& problem, int rows) {
-  return {.rows = rows,
+Partials partials_of(const MlaConfig& config, const MlaProblem& problem, int team_blocks, std::byte* workspace) {
+  return {.workspace = workspace,
+          .rows = team_blocks * config.rows,
           .width = problem.cache.latent.width,
-          .slots_per_team = core::max_held_results(problem.batch_invariant ? tuning_of(config).max_leaves_log2 : 0)};
+          .slots_per_team = core::max_held_results(problem.batch_invariant ? max_leaves_log2(config) : 0)};
 }
 
 template <class Config>
 float estimated_us(const MlaProblem& problem, const core::Device& device) {
   // The two mainloops round differently, so an invariant call chooses between them by its head count alone.
   constexpr float kLastResortUs = 1e30F;
-  if (problem.batch_invariant && (Config::kValue.rows < 64) != (problem.heads <= Rows32::kValue.rows))
-    return kLastResortUs;
-  {
-    int r = typical_rows(problem), c = Config::kValue.rows * Config::kValue.cluster;
-    if (c == (r <= 16 ? 16 : r <= 32 ? 32 : r <= 64 ? 64 : 128)) return 0;
-  }  // KNOB
+  const bool has_few_heads = problem.heads <= Rows32::kValue.rows;
+  if (problem.batch_invariant && Config::kValue.has_few_rows() != has_few_heads) return kLastResortUs;
   return best_layout(Config::kValue, problem, device).estimated_us;
 }
 
+// Enough for a block on every multiprocessor, however they fall into teams.
 template <class Config>
 std::size_t workspace_bytes(const MlaProblem& problem, const core::Device& device) {
-  return partials_of(Config::kValue, problem, Config::kValue.rows).bytes(std::max(device.processors, kMaxTeamBlocks));
+  return partials_of(Config::kValue, problem, 1, nullptr).bytes(std::max(device.processors, kMaxTeamBlocks));
 }
 
 template <class Config>
 void run(const MlaProblem& problem, const core::Launch& launch) {
-  core::Schedule schedule = best_layout(Config::kValue, problem, launch.device).schedule;
+  constexpr MlaConfig kConfig = Config::kValue;
+  const int team_blocks = best_layout(kConfig, problem, launch.device).team_blocks;
+  core::Schedule schedule = schedule_of(kConfig, problem, launch.device, team_blocks);
   schedule.forced_splits = launch.splits;
-  schedule.partial_cost *= knob("K_PARTIAL", 1);                         // KNOB
-  schedule.slack = knob("K_SLACK", schedule.slack);                      // KNOB
-  schedule.teams = std::min<int>(schedule.teams, knob("K_TEAMS", 128));  // KNOB
-  schedule.min_leaf_tiles = knob("K_LEAF", schedule.min_leaf_tiles);     // KNOB
-  const int most_tiles = std::max(ceil_div(problem.page_table.capacity, Config::kValue.tile_keys), 1);
-  schedule.teams = static_cast<int>(std::min<std::int64_t>(schedule.teams, std::int64_t{schedule.units} * most_tiles));
+  const Partials partials = partials_of(kConfig, problem, team_blocks, launch.workspace);
+  const bool reads_once = schedule.units_per_request.value() == 1 && team_blocks == kConfig.cluster;
+  launch_mla<Config>({describe_keys(problem.cache, reads_once), problem, schedule, partials}, launch);
 
-  Partials partials = partials_of(Config::kValue, problem, schedule.unit_rows);
-  partials.workspace = launch.workspace;
-  bool read_once =
-      schedule.units_per_request.value() == 1 && schedule.unit_rows == Config::kValue.rows * Config::kValue.cluster;
-  read_once = knob("K_ONCE", read_once);  // KNOB
-  launch_mla<Config>(
-      {describe_keys(problem.cache, read_once), problem, schedule, partials,
-       knob("K_FILL", 1) ? launch.device.processors / (schedule.unit_rows / Config::kValue.rows) : schedule.teams},
-      launch);
-  if (most_tiles > 1 && schedule.teams > 1) {
-    merge_splits({partials, problem.results, schedule.heads, schedule.teams,
-                  (int)knob("K_MB", schedule.units >= schedule.teams ? 264 : 528), problem.batch_invariant},
-                 launch.stream);
-  }
+  if (problem.page_table.capacity <= kConfig.tile_keys || schedule.teams == 1) return;  // nothing can be split
+  merge_splits({.partials = partials,
+                .results = problem.results,
+                .heads = schedule.heads,
+                .teams = schedule.teams,
+                .team_blocks = team_blocks,
+                .fits_beside_main = kConfig.has_few_rows(),
+                .batch_invariant = problem.batch_invariant},
+               launch.stream);
 }
 
 template <class Config>

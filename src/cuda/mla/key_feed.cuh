@@ -32,7 +32,7 @@ class KeyFeed {
 
   // Reads this lane's page again, without waiting for it. Valid until the first load_next().
   __device__ __forceinline__ Recheck recheck() const {
-    return {places_.page, places_.is_live() ? place_of(key_of_lane(has_boxes())).page : places_.page};
+    return {places_.page, places_.is_live() ? place_of(key_of_lane(has_boxes())).page : 0};
   }
 
   // Arrives on `loaded` once for each group, and adds the bytes that it is to wait for.
@@ -89,7 +89,8 @@ class KeyFeed {
     const int key = key_of_lane(true);
     if (!unit().keys.covers({key, key + kGroupKeys})) return {};
     const KeyPlace place = place_of(key);
-    return place.row + kGroupKeys <= cache.page_size && cache.has_page(place.page) ? place : KeyPlace{};
+    if (!cache.has_page(place.page)) return {.page = -1};  // which fails recheck(): it may be about to be written
+    return place.row + kGroupKeys <= cache.page_size ? place : KeyPlace{};
   }
 
   __device__ __forceinline__ void look_up() {

@@ -10,11 +10,13 @@
 namespace latentia::gpu {
 
 struct MlaConfig {
-  int rows;  // query rows in a block; 64 selects the many-row mainloop
+  int rows;  // query rows in a block
   int tile_keys;
   int cluster;    // blocks that fetch each key tile once between them
   int stages;     // key tiles in shared memory
   int registers;  // a thread; 128 leaves room for a block of the merge kernel beside this one
+
+  constexpr bool has_few_rows() const { return rows < 64; }
 };
 
 // The configurations are types because nvcc cannot launch a kernel whose template argument is a struct.
@@ -37,7 +39,6 @@ struct MlaParams {
   core::MlaProblem problem;
   core::Schedule schedule;
   Partials partials;
-  int grid_teams;
 };
 
 // Each configuration is compiled in its own file under instances/.

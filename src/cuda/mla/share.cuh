@@ -15,7 +15,7 @@ class SegmentList {
   using WarpScan = cub::WarpScan<int>;
 
  public:
-  static constexpr int kAhead = 5;
+  static constexpr int kAhead = 4;
 
   // Needed only until the first queries are loaded.
   struct Scratch {
@@ -104,14 +104,15 @@ class SegmentList {
 
   // Called by one value warp as it begins segment n.
   __device__ __forceinline__ void list_ahead(const MlaParams& params, int n) {
-    if (is_complete_) return;  // once loads stop, nothing holds the warps within two segments of each other
+    if (is_complete_) return;  // once loads stop, nothing holds the warps close to each other
     const int first_unit = (*this)[n + kAhead].unit.index + 1;
     list(params, {n + kAhead + 1, n + kAhead + 2}, first_unit, [&](int unit) { return read_request(params, unit); });
   }
 
  private:
-  static constexpr int kRing =
-      8;  // from the segment before n, where a slow warp may still be, to the one being written
+  // From segment n - 2, which a slow warp may still be storing, to the one being written.
+  static constexpr int kRing = 8;
+  static_assert(kRing >= kAhead + 4);
 
   __device__ __forceinline__ static core::Request read_request(const MlaParams& params, int unit) {
     return params.problem.request(params.schedule.request_of(unit));

@@ -98,7 +98,7 @@ __device__ __forceinline__ void load_box(const KeySource& source, KeyPlace first
 // A warp loads any group with cp.async; lane i gives the place of key i. The reader needs a proxy fence.
 //
 // Unused slots may hold NaN, which a weight of zero would not hide, so they are never read and load as zeros.
-// A page outside the cache loads as NaN, which spreads to every row of the request.
+// A page outside the cache loads as NaN, which spreads to every row that is multiplied with it.
 template <class Tile>
 __device__ __forceinline__ void load_rows(const core::PagedCache& cache, KeyPlace places, Tile& tile, int group,
                                           cutlass::arch::ClusterTransactionBarrier& loaded) {
