@@ -21,7 +21,7 @@ struct Launch {
   Device device;
   void* stream = nullptr;
   std::byte* workspace = nullptr;  // aligned to kWorkspaceAlignment; may hold anything
-  int splits = 0;                  // cut each request's keys into about this many parts; 0 leaves it to the kernel
+  int splits = 0;                  // cut the keys into about this many parts a request; 0 leaves it to the kernel
 };
 
 inline constexpr std::size_t kWorkspaceAlignment = 256;

@@ -49,7 +49,7 @@ class EarlyCall:
 
         self._cuda = target.memory.torch.cuda
         self._stream = self._cuda.Stream()
-        self._cupy_stream = cupy.cuda.ExternalStream(self._stream.cuda_stream)
+        self._cupy_stream = cupy.cuda.Stream.from_external(self._stream)
         self._writer = cupy.RawKernel(LATE_WRITER, "write_late")
         self._copies = [(call[name], call[name].clone()) for name in ("kv_lengths", "page_table")]
         self.check("warming up")  # loading a kernel for the first time may synchronise

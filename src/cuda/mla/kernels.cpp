@@ -55,10 +55,12 @@ float estimated_us(const MlaProblem& problem, const core::Device& device) {
   return best_layout(Config::kValue, problem, device).estimated_us;
 }
 
-// Enough for a block on every multiprocessor, however they fall into teams.
+// Enough for a block on every multiprocessor, however they fall into teams. It is the same for all the kernels that
+// selection may take, since that choice follows the page table's width.
 template <class Config>
 std::size_t workspace_bytes(const MlaProblem& problem, const core::Device& device) {
-  return partials_of(Config::kValue, problem, 1, nullptr).bytes(std::max(device.processors, kMaxTeamBlocks));
+  const MlaConfig largest = problem.batch_invariant && Config::kValue.has_few_rows() ? Rows32::kValue : Rows64::kValue;
+  return partials_of(largest, problem, 1, nullptr).bytes(std::max(device.processors, kMaxTeamBlocks));
 }
 
 template <class Config>

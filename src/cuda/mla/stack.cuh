@@ -56,6 +56,7 @@ class Stack {
     } else {
       output.store_partial(Slot(rows, late_thread_index(), slots++));
     }
+    if constexpr (kParks) parked_ = {};  // so that its registers are free for the merges above
   }
 
  private:
