@@ -41,8 +41,7 @@ class HopperMla {
   // Whether the first tile is requested before find_work has checked it. That pays where calls are short, and a
   // cluster could not take it back.
   static constexpr bool kLoadsUnchecked = !Mainloop::kTensorBound;
-  static_assert(Mainloop::Tile::kKeys == kConfig.tile_keys &&
-                kConfig.stages + (Mainloop::kTensorBound ? 0 : 1) <= SegmentList::kAhead);
+  static_assert(Mainloop::Tile::kKeys == kConfig.tile_keys && kConfig.stages < SegmentList::kAhead);
 
   struct Barriers {
     cutlass::arch::ClusterTransactionBarrier loaded;
@@ -251,7 +250,6 @@ class HopperMla {
     const int warp = warp_index();
     const bool keeps_books = warp == kValueWarps - 1;  // it has the fewest keys to load
     Stage stage;
-    bool owes_refill = false;
     Stack<Mainloop, kRows> stack;
     for (int n = 0; !warp_uniform(segments_[n].tiles.empty()); ++n) {
       const core::Segment& segment = segments_[n];
@@ -274,34 +272,27 @@ class HopperMla {
           }
           if constexpr (Mainloop::kTensorBound) barriers.turn.wait(stage.phase);
           Mainloop::start_values(tiles_[stage.index], warp / kWarpgroupWarps, output.sums);
-          // These warps have no other idle time, and by now the previous stage has drained.
-          if (Mainloop::kTensorBound && owes_refill)
-            refill(params, feed, stage.previous(), stage.phase ^ (stage.index == 0));
           await_products(output.sums.values);
-          owes_refill = feed.has_more();
-          if (!owes_refill) continue;
-          release(barriers);
-          if constexpr (!Mainloop::kTensorBound) refill(params, feed, stage.index, stage.phase);
+          if (feed.has_more()) refill(feed, stage);
         }
         stack.retire(output, params, segment, leaf);
       }
     }
   }
 
-  __device__ __forceinline__ static void release(Barriers& barriers) {
+  __device__ __forceinline__ void refill(Feed& feed, Stage stage) {
+    Barriers& barriers = barriers_[stage.index];
     __syncwarp();
-    if (!cute::elect_one_sync()) return;
-    if constexpr (kConfig.cluster == 1) {
-      barriers.drained.arrive();
-    } else {
+    if (cute::elect_one_sync()) {
+      if constexpr (kConfig.cluster == 1) {
+        barriers.drained.arrive();
+      } else {
 #pragma unroll
-      for (int block = 0; block < kConfig.cluster; ++block) barriers.drained.arrive(block);
+        for (int block = 0; block < kConfig.cluster; ++block) barriers.drained.arrive(block);
+      }
     }
-  }
-
-  __device__ __forceinline__ void refill(const MlaParams& params, Feed& feed, int stage, unsigned phase) {
-    barriers_[stage].drained.wait(phase);
-    feed.load_next(tiles_[stage], barriers_[stage].loaded);
+    barriers.drained.wait(stage.phase);
+    feed.load_next(tiles_[stage.index], barriers.loaded);
   }
 
   typename Mainloop::Tile tiles_[kConfig.stages];

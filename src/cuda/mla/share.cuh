@@ -15,7 +15,7 @@ class SegmentList {
   using WarpScan = cub::WarpScan<int>;
 
  public:
-  static constexpr int kAhead = 4;
+  static constexpr int kAhead = 5;
 
   // Needed only until the first queries are loaded.
   struct Scratch {
@@ -110,9 +110,9 @@ class SegmentList {
   }
 
  private:
-  // From segment n - 2, which a slow warp may still be storing, to the one being written.
+  // From segment n - 1, which a slow warp may still be storing, to the one being written.
   static constexpr int kRing = 8;
-  static_assert(kRing >= kAhead + 4);
+  static_assert(kRing >= kAhead + 3);
 
   __device__ __forceinline__ static core::Request read_request(const MlaParams& params, int unit) {
     return params.problem.request(params.schedule.request_of(unit));
