@@ -39,7 +39,11 @@ struct PageTable {
   std::int64_t entries_per_request = 0;  // the distance between two requests' rows, in entries
   int capacity = 0;                      // the longest context that a row describes, at most kMaxTokens
 
-  LATENTIA_HD int page(int request, int entry) const { return pages.saturated(request * entries_per_request + entry); }
+  // Nothing is done to a 32-bit entry, so a GPU need not wait for it until it is used.
+  LATENTIA_HD int page(int request, int entry) const {
+    const std::int64_t index = request * entries_per_request + entry;
+    return pages.is_64_bit ? pages.saturated(index) : static_cast<const std::int32_t*>(pages.data)[index];
+  }
 };
 
 }  // namespace latentia::core

@@ -72,7 +72,6 @@ struct FewRows {
             step < kLatentSteps ? latent.slab_step(step, sizeof(Atom)) : rope.slab_step(step - kLatentSteps);
         Wgmma<Element, kRows>::multiply(scores.values, keys, queries.slab_step(step, sizeof(Slab<kRows>)), step > 0);
       }
-      cute::warpgroup_commit_batch();
       await_products(scores.values);
     }
 
@@ -106,7 +105,7 @@ struct FewRows {
     int parity_ = 0;
   };
 
-  __device__ __forceinline__ static void start_values(const Tile& tile, int half, Sums& sums) {
+  __device__ __forceinline__ static void add_values(const Tile& tile, int half, Sums& sums) {
     constexpr int kSlabs = Tile::kSlabs / 2;
     const SharedOperand values = tile.latent_operand(half * kSlabs);
     const SharedOperand weights(tile.weights);
@@ -120,7 +119,7 @@ struct FewRows {
                                                    weights.matrix_step(step));
       }
     }
-    cute::warpgroup_commit_batch();
+    await_products(sums.values);
   }
 
   // Writes the thread's part of row i of a warpgroup's channels, if the row is live.

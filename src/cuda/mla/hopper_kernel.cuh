@@ -7,8 +7,8 @@
 //
 //   loaded    value warps -> score warps   the keys have arrived
 //   weighed   score warps -> value warps   the weights are in the tile's rotary slab, which is no longer needed, and
-//                                          the rows' softmax states are in `states`
-//   turn      score warps -> value warps   the next tile's scores are nearly all issued, so the value product will run
+//                                          the rows' softmax states are in states_
+//   turn      score warps -> value warps   the next tile's scores are all issued, so the value product will run
 //                                          beside their softmax instead of delaying them (tensor-bound mainloops only)
 //   drained   value warps -> value warps   of the whole cluster: the stage can be loaded again
 //
@@ -20,7 +20,6 @@
 
 #include <cute/arch/cluster_sm90.hpp>
 
-#include "cuda/launch.cuh"
 #include "cuda/mla/few_rows.cuh"
 #include "cuda/mla/head_start.cuh"
 #include "cuda/mla/key_feed.cuh"
@@ -37,6 +36,7 @@ class HopperMla {
   using Mainloop = std::conditional_t<kConfig.has_few_rows(), FewRows<Element, kLatent, kRows>,
                                       ManyRows<Element, kLatent, kConfig.tile_keys>>;
   using Scores = typename Mainloop::Scores;
+  using Rows = BlockRows<kRows>;
   using Feed = KeyFeed<Config>;
   // Whether the first tile is requested before find_work has checked it. That pays where calls are short, and a
   // cluster could not take it back.
@@ -68,10 +68,7 @@ class HopperMla {
     Feed feed(params, segments_);
     find_work(params, feed);
     if constexpr (kConfig.cluster > 1) cute::cluster_wait();  // the other block's barriers are ready
-    if (threadIdx.x == kValueThreads - 1 && blockIdx.x == 0 && team_index() < params.schedule.teams) {
-      for (int side = 0; side < 2; ++side) params.partials.leftovers()[2 * team_index() + side] = {};
-      note_start(params, segments_[0]);
-    }
+    if (threadIdx.x == kValueThreads - 1 && blockIdx.x == 0) open_books(params);
     __syncwarp();
     if (warp_index() < kValueWarps) {
       if constexpr (Mainloop::kTensorBound) cutlass::arch::warpgroup_reg_dealloc<Mainloop::kValueRegisters>();
@@ -117,8 +114,8 @@ class HopperMla {
       typename Feed::Recheck page;
       if (!is_final) {
         if (warp >= kValueWarps && feed.has_more()) {
-          BlockRows<kRows>{params, segments_[0].unit}.template prefetch_queries<kWarpgroupWarps>(threadIdx.x -
-                                                                                                 kValueThreads);
+          const Rows rows{params, segments_[0].unit};
+          rows.template prefetch_queries<kWarpgroupWarps>(threadIdx.x - kValueThreads);
         }
         cudaGridDependencySynchronize();
         page = feed.recheck();
@@ -128,47 +125,46 @@ class HopperMla {
       if (is_final) return;
       const bool is_outdated = (page.then != page.now) | SegmentList::is_outdated(params, scratch_);
       if (!warp_uniform(__syncthreads_or(is_outdated))) return;
-      if (loads) {
-        barriers_[0].loaded.wait(0);
-        __syncthreads();
-        if (threadIdx.x == 0) {
-          cutlass::arch::ClusterBarrier::invalidate(reinterpret_cast<std::uint64_t*>(&barriers_[0].loaded));
-          barriers_[0].loaded.init(Mainloop::Tile::kGroups);
-        }
-        cutlass::arch::fence_view_async_shared();
-      }
+      if (loads) take_back_first_load();
     }
   }
 
-  // How many leaves make one result: all of them, unless the order of merges matters.
-  __device__ __forceinline__ static int leaves_at_once(const MlaParams& params, const core::Segment& segment) {
-    return params.problem.batch_invariant ? 1 : segment.leaves.size();
+  __device__ __forceinline__ void take_back_first_load() {
+    auto& loaded = barriers_[0].loaded;
+    loaded.wait(0);
+    __syncthreads();
+    if (threadIdx.x == 0) {
+      cutlass::arch::ClusterBarrier::invalidate(reinterpret_cast<std::uint64_t*>(&loaded));
+      loaded.init(Mainloop::Tile::kGroups);
+    }
+    cutlass::arch::fence_view_async_shared();
   }
 
-  __device__ __forceinline__ static int tile_after(const core::Segment& segment, int end_leaf) {
-    return warp_uniform(min(end_leaf * segment.unit.leaf_tiles, segment.tiles.end));
+  // Called by one thread of the team.
+  __device__ __forceinline__ void open_books(const MlaParams& params) const {
+    if (team_index() >= params.schedule.teams) return;
+    for (int side = 0; side < 2; ++side) params.partials.leftovers()[2 * team_index() + side] = {};
+    note_start(params, segments_[0]);
   }
 
   __device__ __forceinline__ void weigh_keys(const MlaParams& params) {
     typename Mainloop::ScoreWarps warps(storage_);
     Stage stage;
-    if (warp_uniform(segments_[0].tiles.empty()))
-      cutlass::arch::NamedBarrier::arrive(kBlockThreads, kQueriesRequestedBarrier);
-    for (int n = 0; !warp_uniform(segments_[n].tiles.empty()); ++n) {
+    const auto admit_keys = [] { cutlass::arch::NamedBarrier::arrive(kBlockThreads, kQueriesRequestedBarrier); };
+    if (!segments_.has(0)) admit_keys();
+    for (int n = 0; segments_.has(n); ++n) {
       const core::Segment& segment = segments_[n];
       warps.load_queries({params, segment.unit}, [&] {
-        if (n == 0) cutlass::arch::NamedBarrier::arrive(kBlockThreads, kQueriesRequestedBarrier);
+        if (n == 0) admit_keys();
       });
-      const core::Range unmasked{warp_uniform(segment.unit.unmasked_tiles.begin),
-                                 warp_uniform(segment.unit.unmasked_tiles.end)};
-      for (int leaf = warp_uniform(segment.leaves.begin), tile = warp_uniform(segment.tiles.begin);
-           leaf < warp_uniform(segment.leaves.end);) {
-        leaf += warp_uniform(leaves_at_once(params, segment));
+      const core::Range unmasked = warp_uniform(segment.unit.unmasked_tiles);
+      for (ResultWalk walk(segment); walk.begin_result(params);) {
         core::Softmax states[Scores::kRows];
+        // When the next tile is already there, a tile's weights are handed over from within the next one's product.
         bool hands_over_late = false;
-        for (const int end = tile_after(segment, leaf); tile < end; ++tile) {
+        for (; walk.has_tile(); ++walk.tile) {
           if (!hands_over_late) barriers_[stage.index].loaded.wait(stage.phase);
-          const bool is_masked = !unmasked.contains(tile);
+          const bool is_masked = !unmasked.contains(walk.tile);
           if (is_masked || !params.keys.all_boxes) [[unlikely]] {
             cutlass::arch::fence_view_async_shared();  // only such tiles have keys that came by cp.async
           }
@@ -181,7 +177,7 @@ class HopperMla {
               });
           warps.finish_with_keys();
           if (is_masked) [[unlikely]] {
-            hide_masked_keys({params, segment.unit}, tile, scores);
+            hide_masked_keys({params, segment.unit}, walk.tile, scores);
           }
           softmax_step<Mainloop::kHeadroom>(scores, params.problem.scale * core::kLog2E, states,
                                             [&](auto& peaks) { warps.meet(peaks); });
@@ -189,10 +185,10 @@ class HopperMla {
           stage.advance();
           hands_over_late =
               Mainloop::kTensorBound &&
-              __all_sync(kAllLanes, barriers_[stage.index].loaded.test_wait(stage.phase) & (tile + 1 < end));
+              __all_sync(kAllLanes, barriers_[stage.index].loaded.test_wait(stage.phase) & !walk.is_last_tile());
           store_weights(scores, tiles_[index]);
           if (!hands_over_late) [[unlikely]] {
-            if (tile + 1 == end) {
+            if (walk.is_last_tile()) {
 #pragma unroll
               for (core::Softmax& state : states) state.mass = Scores::reduce_row(state.mass, kSum);
             }
@@ -204,7 +200,7 @@ class HopperMla {
     }
   }
 
-  __device__ __forceinline__ static void hide_masked_keys(BlockRows<kRows> rows, int tile, Scores& scores) {
+  __device__ __forceinline__ static void hide_masked_keys(Rows rows, int tile, Scores& scores) {
     const unsigned thread = late_thread_index();
     const int first_key = rows.unit.key_tiles.keys(tile).begin + Scores::first_column(thread);
 #pragma unroll
@@ -248,34 +244,32 @@ class HopperMla {
     }
 
     const int warp = warp_index();
-    const bool keeps_books = warp == kValueWarps - 1;  // it has the fewest keys to load
+    const bool keeps_books = warp == kValueWarps - 1;  // with 48-key tiles it has no keys to load
     Stage stage;
     Stack<Mainloop, kRows> stack;
-    for (int n = 0; !warp_uniform(segments_[n].tiles.empty()); ++n) {
+    for (int n = 0; segments_.has(n); ++n) {
       const core::Segment& segment = segments_[n];
       if (keeps_books) {
         segments_.list_ahead(params, n);
-        if (blockIdx.x == 0 && !segment.is_whole() && cute::elect_one_sync())
+        if (blockIdx.x == 0 && !segment.is_whole() && cute::elect_one_sync()) {
           record_leftover(params, segment, stack.slots);
+        }
       }
       __syncwarp();
-      for (int leaf = warp_uniform(segment.leaves.begin), tile = warp_uniform(segment.tiles.begin);
-           leaf < warp_uniform(segment.leaves.end);) {
-        leaf += warp_uniform(leaves_at_once(params, segment));
+      for (ResultWalk walk(segment); walk.begin_result(params);) {
         Accumulator<Mainloop, kRows> output;
-        for (const int end = tile_after(segment, leaf); tile < end; ++tile, stage.advance()) {
+        for (; walk.has_tile(); ++walk.tile, stage.advance()) {
           Barriers& barriers = barriers_[stage.index];
           barriers.weighed.wait(stage.phase);
           output.rescale(states_[stage.index][0]);
-          if (tile + 1 == end) [[unlikely]] {
+          if (walk.is_last_tile()) [[unlikely]] {
             output.take_masses(states_[stage.index]);
           }
           if constexpr (Mainloop::kTensorBound) barriers.turn.wait(stage.phase);
-          Mainloop::start_values(tiles_[stage.index], warp / kWarpgroupWarps, output.sums);
-          await_products(output.sums.values);
+          Mainloop::add_values(tiles_[stage.index], warp / kWarpgroupWarps, output.sums);
           if (feed.has_more()) refill(feed, stage);
         }
-        stack.retire(output, params, segment, leaf);
+        stack.retire(output, params, segment, walk.end_leaf);
       }
     }
   }
@@ -304,39 +298,5 @@ class HopperMla {
   Barriers barriers_[kConfig.stages];
   SegmentList segments_;
 };
-
-// The object is the block's shared memory.
-template <class Config, class Element, int kLatent>
-__global__ void __maxnreg__(Config::kValue.registers) hopper_mla(const __grid_constant__ MlaParams params) {
-  extern __shared__ __align__(1024) std::byte shared[];
-  reinterpret_cast<HopperMla<Config, Element, kLatent>*>(shared)->run(params);
-}
-
-template <class Config, class Element, int kLatent>
-void launch_instance(const MlaParams& params, const core::Launch& launch) {
-  static_assert(sizeof(HopperMla<Config, Element, kLatent>) <= 227 * 1024, "a Hopper block's shared memory");
-  constexpr auto kKernel = hopper_mla<Config, Element, kLatent>;
-  // Teams without work fill the other multiprocessors, or the merge kernel's blocks would crowd onto those.
-  const int team_blocks = params.schedule.unit_rows / Config::kValue.rows;
-  const Grid grid{.blocks = dim3(team_blocks, std::max(launch.device.processors / team_blocks, 1)),
-                  .threads = kBlockThreads,
-                  .shared_bytes = sizeof(HopperMla<Config, Element, kLatent>),
-                  .cluster = Config::kValue.cluster,
-                  .starts_early = true};
-  allow_shared_memory<kKernel>(grid.shared_bytes, launch.device.index);
-  gpu::launch(kKernel, grid, launch.stream, params);
-}
-
-template <class Config>
-void launch_mla(const MlaParams& params, const core::Launch& launch) {
-  const core::PagedCache& cache = params.problem.cache;
-  const bool is_wide = cache.latent.width == 512;
-  if (cache.dtype == core::Dtype::kBfloat16) {
-    (is_wide ? launch_instance<Config, __nv_bfloat16, 512> : launch_instance<Config, __nv_bfloat16, 256>)(params,
-                                                                                                          launch);
-  } else {
-    (is_wide ? launch_instance<Config, __half, 512> : launch_instance<Config, __half, 256>)(params, launch);
-  }
-}
 
 }  // namespace latentia::gpu

@@ -64,7 +64,7 @@ class KeyFeed {
 
   __device__ __forceinline__ void enter(int segment) {
     segment_ = segment;
-    tiles_ = {warp_uniform(segments_[segment].tiles.begin), warp_uniform(segments_[segment].tiles.end)};
+    tiles_ = warp_uniform(segments_[segment].tiles);
   }
 
   // The lanes take the first key of the group in successive tiles, or successive keys of the group in the next tile.

@@ -104,7 +104,6 @@ struct ManyRows {
         if (step == kStepsToCover) queued();
       }
       issued();
-      cute::warpgroup_commit_batch();
       await_products(scores.values);
     }
 
@@ -133,7 +132,7 @@ struct ManyRows {
     uint4 queries_[Tile::kSlabs][kSlabSteps];
   };
 
-  __device__ __forceinline__ static void start_values(const Tile& tile, int half, Sums& sums) {
+  __device__ __forceinline__ static void add_values(const Tile& tile, int half, Sums& sums) {
     const SharedOperand values = tile.latent_operand(half * Tile::kSlabs / 2);
     const SharedOperand weights(tile.weights);
     begin_products(sums.values);
@@ -143,7 +142,7 @@ struct ManyRows {
       Wgmma<Element, kLatent / 2, Major::K, Major::MN>::multiply(sums.values, weights.matrix_step(step),
                                                                  values.at(offset));
     }
-    cute::warpgroup_commit_batch();
+    await_products(sums.values);
   }
 
   // Writes row i of a warpgroup's channels, if it is live. Neighbouring lanes trade pairs, to store whole sectors.

@@ -26,6 +26,7 @@ class SegmentList {
   };
 
   __device__ __forceinline__ const core::Segment& operator[](int n) const { return ring_[n & (kRing - 1)]; }
+  __device__ __forceinline__ bool has(int n) const { return !warp_uniform((*this)[n].tiles.empty()); }
 
   // With a thread for each unit, find_cuts() reads every length once and keeps it, so that it can be checked later.
   __device__ __forceinline__ static bool keeps_requests(const MlaParams& params) {
@@ -145,6 +146,32 @@ class SegmentList {
   core::Segment ring_[kRing];
   core::Cut cuts_[2];
   bool is_complete_;
+};
+
+// Walks a segment's tiles a result at a time. A result is one leaf under batch_invariant, and otherwise all of them.
+class ResultWalk {
+ public:
+  int tile;
+  int end_leaf;  // of the result in progress
+
+  __device__ __forceinline__ explicit ResultWalk(const core::Segment& segment)
+      : tile(warp_uniform(segment.tiles.begin)), end_leaf(warp_uniform(segment.leaves.begin)), segment_(segment) {}
+
+  // False at the end of the segment.
+  __device__ __forceinline__ bool begin_result(const MlaParams& params) {
+    const int last = warp_uniform(segment_.leaves.end);
+    if (end_leaf == last) return false;
+    end_leaf = params.problem.batch_invariant ? end_leaf + 1 : last;
+    end_tile_ = warp_uniform(min(end_leaf * segment_.unit.leaf_tiles, segment_.tiles.end));
+    return true;
+  }
+
+  __device__ __forceinline__ bool has_tile() const { return tile < end_tile_; }
+  __device__ __forceinline__ bool is_last_tile() const { return tile + 1 == end_tile_; }
+
+ private:
+  const core::Segment& segment_;
+  int end_tile_ = 0;
 };
 
 }  // namespace latentia::gpu

@@ -3,6 +3,8 @@
 
 #include <cuda_runtime.h>
 
+#include "core/portable.h"
+
 namespace latentia::gpu {
 
 inline constexpr int kWarpSize = 32;
@@ -28,6 +30,10 @@ __device__ __forceinline__ unsigned late_thread_index() {
 template <class T>
 __device__ __forceinline__ T warp_uniform(T value) {
   return __shfl_sync(kAllLanes, value, 0);
+}
+
+__device__ __forceinline__ core::Range warp_uniform(core::Range range) {
+  return {warp_uniform(range.begin), warp_uniform(range.end)};
 }
 
 __device__ __forceinline__ int warp_index() { return warp_uniform(threadIdx.x / kWarpSize); }

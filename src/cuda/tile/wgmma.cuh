@@ -117,6 +117,7 @@ __device__ __forceinline__ void begin_products(float (&sum)[kCount]) {
 
 template <int kCount>
 __device__ __forceinline__ void await_products(float (&sum)[kCount]) {
+  cute::warpgroup_commit_batch();
   cute::warpgroup_wait<0>();
 #pragma unroll
   for (float& value : sum) cute::warpgroup_fence_operand(value);
