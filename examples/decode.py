@@ -31,7 +31,9 @@ def to_device(array: Any) -> Any:
 
 
 def to_host(tensor: Any) -> Any:
-    return tensor.float().cpu().numpy() if on_gpu else tensor
+    if on_gpu and tensor.dtype == torch.bfloat16:
+        return tensor.cpu().view(torch.int16).numpy().view(ml_dtypes.bfloat16)
+    return tensor.cpu().numpy() if on_gpu else tensor
 
 
 def bf16(tensor: Any) -> Any:
@@ -72,7 +74,7 @@ def main() -> None:
         values = out[:, 0].swapaxes(0, 1) @ bf16(w_value)  # [heads, batch, 128], for the layer's output projection
 
         rows = cache.data[..., :LATENT_DIM], cache.data[..., LATENT_DIM:]
-        *inputs, result = (to_host(tensor).astype(ml_dtypes.bfloat16) for tensor in (q_latent, q_rope, *rows, out))
+        *inputs, result = map(to_host, (q_latent, q_rope, *rows, out))
         comparison = reference.expect_mla(*inputs, page_table, lengths, scale=SCALE).check(result, to_host(lse))
         print(f"step {step}: values {tuple(values.shape)}; against float64, {comparison}")
 
