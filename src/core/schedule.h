@@ -4,7 +4,7 @@
 // and that line is cut into equal shares, one per team of thread blocks. A share is a list of segments. Only its first
 // and its last can be part of a unit, so the partial results do not grow with the context.
 //
-// Every block runs this before its first load, at about ten cycles an instruction. Hence no integer division.
+// Every block runs this before its first load, with nothing to hide its latency, so it avoids integer division.
 #pragma once
 
 #include <cmath>
