@@ -52,6 +52,11 @@ struct Indices {
     const int high = halves[is_64_bit ? 1 : 0];
     return !is_64_bit || high == low >> 31 ? low : (high >> 31) ^ INT32_MAX;
   }
+
+  // The same, but nothing is done to a 32-bit value, so a GPU need not wait for it until it is used.
+  LATENTIA_HD int entry(std::int64_t index) const {
+    return is_64_bit ? saturated(index) : static_cast<const std::int32_t*>(data)[index];
+  }
 };
 
 // One contiguous sink logit per head, or no data.
@@ -65,6 +70,7 @@ struct SinkLogits {
 struct Results {
   Rows out;
   Rows lse;
+  Rows max_logits;  // optional, fp32: the largest scaled logit of the row's keys, or -inf if it has none
   Dtype dtype = Dtype::kBfloat16;
   SinkLogits sinks;
 };

@@ -7,6 +7,7 @@
 #include <string_view>
 
 #include "core/problems.h"
+#include "core/sparse.h"
 
 namespace latentia::core {
 
@@ -27,16 +28,20 @@ struct Launch {
 inline constexpr std::size_t kWorkspaceAlignment = 256;
 
 // None of these functions but `run` reads a tensor.
-struct MlaKernel {
+template <class Problem>
+struct Kernel {
   std::string_view name;
   std::string_view summary;
   // Why the kernel cannot serve the problem, naming the argument at fault; empty if it can.
-  std::string (*refusal)(const MlaProblem&, const Device&);
+  std::string (*refusal)(const Problem&, const Device&);
   // Selection takes the lowest. Under batch_invariant, kernels that give different bits keep their order in any batch.
-  float (*estimated_us)(const MlaProblem&, const Device&);
+  float (*estimated_us)(const Problem&, const Device&);
   // Does not depend on lengths, the page table or the cache's size.
-  std::size_t (*workspace_bytes)(const MlaProblem&, const Device&);
-  void (*run)(const MlaProblem&, const Launch&);
+  std::size_t (*workspace_bytes)(const Problem&, const Device&);
+  void (*run)(const Problem&, const Launch&);
 };
+
+using MlaKernel = Kernel<MlaProblem>;
+using SparseMlaKernel = Kernel<SparseMlaProblem>;
 
 }  // namespace latentia::core

@@ -5,11 +5,13 @@
 #include <cstdint>
 
 #include "core/arrays.h"
+#include "core/divisor.h"
+#include "core/formats.h"
 #include "core/portable.h"
 
 namespace latentia::core {
 
-// One part of every cached token: its latent values or its rotary ones.
+// One part of every cached token: its latent values, its rotary ones or its scales.
 struct PagedRows {
   std::byte* data = nullptr;
   std::int64_t page_stride = 0;
@@ -26,12 +28,28 @@ struct PagedRows {
 struct PagedCache {
   PagedRows latent;
   PagedRows rope;
-  Dtype dtype = Dtype::kBfloat16;
+  // In the FP8 formats, `latent` holds codes, and each of a token's scales serves an equal run of them. One scale for
+  // the whole cache has a width of 1, and either strides of 0, or no data and the value `scale`.
+  PagedRows scales;
+  float scale = 1;
+  Format format = Format::kPlain;
+  Dtype dtype = Dtype::kBfloat16;  // bf16 in the FP8 formats
   int pages = 0;
   int page_size = 1;
 
   LATENTIA_HD bool has_page(int page) const { return static_cast<unsigned>(page) < static_cast<unsigned>(pages); }
   LATENTIA_HD std::int64_t slots() const { return std::int64_t{pages} * page_size; }
+  LATENTIA_HD int value_width() const {
+    return latent.width + (format != Format::kPlain && layout_of(format).rope_is_value ? rope.width : 0);
+  }
+};
+
+// Where a key lies in a cache.
+struct KeyPlace {
+  int page = 0;
+  int row = -1;  // within the page; negative for a key that no query sees
+
+  LATENTIA_HD bool is_live() const { return row >= 0; }
 };
 
 struct PageTable {
@@ -39,10 +57,10 @@ struct PageTable {
   std::int64_t entries_per_request = 0;  // the distance between two requests' rows, in entries
   int capacity = 0;                      // the longest context that a row describes, at most kMaxTokens
 
-  // Nothing is done to a 32-bit entry, so a GPU need not wait for it until it is used.
-  LATENTIA_HD int page(int request, int entry) const {
-    const std::int64_t index = request * entries_per_request + entry;
-    return pages.is_64_bit ? pages.saturated(index) : static_cast<const std::int32_t*>(pages.data)[index];
+  LATENTIA_HD int page(int request, int entry) const { return pages.entry(request * entries_per_request + entry); }
+
+  LATENTIA_HD KeyPlace place(int request, int position, Divisor page_size) const {
+    return {page(request, page_size.quotient(position)), page_size.remainder(position)};
   }
 };
 

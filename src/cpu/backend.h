@@ -11,6 +11,7 @@ namespace latentia::cpu {
 core::Device device();
 
 std::span<const core::MlaKernel> mla_kernels();
+std::span<const core::SparseMlaKernel> sparse_mla_kernels();
 
 void merge(const core::MergeProblem& problem);
 void append(const core::SlotCopy& copy);
