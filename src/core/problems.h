@@ -71,13 +71,14 @@ struct MergeProblem {
   int width = 0;
 };
 
-// Moves `tokens` rows between linear tensors of the cache's dtype and the cache, encoding or decoding them in the FP8
-// formats. A negative slot is padding: append skips it and gather gives zeros. On a GPU a slot past the cache is
-// skipped by append and gathers as NaN.
+// Moves `tokens` rows between linear tensors and the cache, encoding or decoding them in the FP8 formats. A negative
+// slot is padding: append skips it and gather gives zeros. On a GPU a slot past the cache is skipped by append and
+// gathers as NaN.
 struct SlotCopy {
   PagedCache cache;
   Rows latent;  // indexed by token alone
   Rows rope;
+  Dtype dtype = Dtype::kBfloat16;  // of both; the cache's, except in an append to an FP8 format
   Indices slots;
   std::int64_t tokens = 0;
 };
