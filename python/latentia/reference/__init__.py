@@ -1,0 +1,27 @@
+"""Naive float64 answers in NumPy, and the rule that says how far a kernel may be from them.
+
+Everything here follows from the definitions and uses nothing else of the library, so it cannot share its faults.
+
+    expected = reference.expect_mla(q_latent, q_rope, latent_pages, rope_pages, page_table, kv_lengths, scale=scale)
+    expected.check(out, lse)
+"""
+
+from ._dense import expect_merge, expect_mla, merge, mla, visible_keys
+from ._formats import Cache, decode, encode
+from ._sparse import expect_sparse_mla, sparse_mla
+from ._tolerance import Comparison, Expected
+
+__all__ = [
+    "Cache",
+    "Comparison",
+    "Expected",
+    "decode",
+    "encode",
+    "expect_merge",
+    "expect_mla",
+    "expect_sparse_mla",
+    "merge",
+    "mla",
+    "sparse_mla",
+    "visible_keys",
+]

@@ -1,0 +1,66 @@
+"""Attention over keys that are already in hand, in float64 or in a narrow type."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+Array = NDArray[Any]
+
+
+@dataclass(frozen=True)
+class Arithmetic:
+    """Float64 throughout, or a framework's way with a narrow type: compute each step in fp32, then round it."""
+
+    precision: DTypeLike | None
+
+    def widen(self, values: Array) -> Array:
+        return np.asarray(values).astype(np.float64 if self.precision is None else np.float32, copy=False)
+
+    def round(self, values: Array) -> Array:
+        return values if self.precision is None else self.widen(values.astype(self.precision))
+
+
+def joined(latent: Array, rope: Array | None) -> Array:
+    return latent if rope is None else np.concatenate([latent, rope], axis=-1)
+
+
+def softmax(logits: Array, sink_logits: Array | None, lse_includes_sink: bool) -> tuple[Array, Array]:
+    """The weights and the LSE of `logits[..., heads, keys]`, in which -inf marks a key that does not count."""
+    peak = logits.max(axis=-1, keepdims=True, initial=-np.inf)
+    peak[np.isinf(peak)] = 0
+    with np.errstate(divide="ignore"):
+        lse = peak[..., 0] + np.log(np.exp(logits - peak).sum(axis=-1))
+    total = lse if sink_logits is None else np.logaddexp(lse, np.asarray(sink_logits).astype(lse.dtype))
+    weights = np.exp(logits - np.where(np.isneginf(total), 0, total)[..., None])
+    return weights, total if lse_includes_sink else lse
+
+
+def attend(
+    arithmetic: Arithmetic,
+    queries: Array,
+    keys: Array,
+    value_width: int,
+    *,
+    scale: float,
+    sink_logits: Array | None,
+    lse_includes_sink: bool,
+    visible: Array | bool = True,
+) -> tuple[Array, Array, Array]:
+    """The output, LSE and largest logit of `queries[..., heads, row]`. A key's first channels are its value."""
+    keys = arithmetic.widen(keys)
+    products = _product(arithmetic.widen(queries), keys.T)
+    logits = np.where(visible, arithmetic.round(products * float(scale)), -np.inf)
+    weights, lse = softmax(logits, sink_logits, lse_includes_sink)
+    out = arithmetic.round(_product(arithmetic.round(weights), keys[:, :value_width]))
+    return out, lse, logits.max(axis=-1, initial=-np.inf)
+
+
+def _product(rows: Array, matrix: Array) -> Array:
+    """`rows[..., k] @ matrix[k, n]` as one matrix product, which is far quicker than one per token."""
+    product: Array = rows.reshape(math.prod(rows.shape[:-1]), len(matrix)) @ matrix
+    return product.reshape(*rows.shape[:-1], matrix.shape[1])
