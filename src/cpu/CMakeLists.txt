@@ -4,11 +4,13 @@ find_package(OpenMP REQUIRED COMPONENTS CXX)
 add_library(latentia_cpu OBJECT
   attend.cpp
   backend.cpp
+  dense.cpp
   merge.cpp
   mla.cpp
   rows.cpp
   schedule.cpp
   slots.cpp
+  sparse.cpp
   isa/amx.cpp
   isa/avx2.cpp
   isa/avx512.cpp

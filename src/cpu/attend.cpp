@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <utility>
 
 #include "cpu/prefetch.h"
 
@@ -18,138 +19,124 @@ bool needs_padding(const core::PagedCache& cache) {
 
 }  // namespace
 
-bool suits_bf16_products(const core::MlaProblem& problem) {
-  return problem.q_dtype == Dtype::kBfloat16 && problem.cache.dtype == Dtype::kBfloat16 &&
-         !needs_padding(problem.cache);
+bool suits_bf16_products(const Attention& attention) {
+  return attention.q_dtype == Dtype::kBfloat16 && attention.cache.dtype == Dtype::kBfloat16 &&
+         !needs_padding(attention.cache);
 }
 
-Mainloop::Mainloop(const core::MlaProblem& problem, const Routines& routines)
-    : problem_(problem),
+Mainloop::Mainloop(const Attention& attention, const KeySource& keys, const Routines& routines)
+    : attention_(attention),
+      keys_(keys),
       routines_(routines),
-      latent_width_(round_up(problem.cache.latent.width, kLatentMultiple)),
-      rope_width_(round_up(problem.cache.rope.width, kRopeMultiple)),
-      stages_keys_(needs_padding(problem.cache)),
-      scores_in_bf16_(routines.score_bf16 != nullptr && suits_bf16_products(problem)) {}
+      latent_width_(round_up(attention.cache.latent.width, kLatentMultiple)),
+      rope_width_(round_up(attention.cache.rope.width, kRopeMultiple)),
+      value_width_(round_up(attention.cache.value_width(), kLatentMultiple)),
+      stages_keys_(is_fp8(attention.cache) || needs_padding(attention.cache)),
+      operand_dtype_(routines.score_bf16 != nullptr && suits_bf16_products(attention) ? Dtype::kBfloat16
+                                                                                      : Dtype::kFloat32) {}
 
 std::size_t Mainloop::scratch_floats(int rows) const {
   const int padded_rows = round_up(rows, kRowMultiple);
   return padded_rows * (key_width() + tile_keys()) + staging_floats() +
-         routines_.packed_floats(padded_rows, latent_width_, rope_width_);
+         routines_.packed_floats(padded_rows, value_width_, key_width() - value_width_);
 }
 
-void Mainloop::attend(const Block& block, core::Range tiles, float* scratch, Partials results) const {
-  const core::PagedCache& cache = problem_.cache;
+void Mainloop::attend(const Block& block, int split, float* scratch, Partials results) const {
   std::fill_n(results.states, block.rows.size(), core::Softmax{});
-  if (tiles.empty()) return;
+  const core::Range tiles = even_share(block.tiles, split, block.splits);
+  core::Range left{tiles.begin * tile_keys(), tiles.end * tile_keys()};
+  std::array<KeyTile, 2> located;
+  KeyTile* tile = &located.front();
+  KeyTile* next = &located.back();
+  locate_keys(block, left, *tile);
+  if (tile->count == 0) return;
 
   const int padded_rows = round_up(block.rows.size(), kRowMultiple);
   float* scores = scratch + padded_rows * key_width();
   float* staging = scores + padded_rows * tile_keys();
   std::array<float, kMaxBlockRows> decays{};
+  // Rotary values that belong to the output follow the latent ones in every copy, and so pass for latent values.
   const RowBlock rows{.rows = block.rows.size(),
-                      .latent_width = latent_width_,
-                      .rope_width = rope_width_,
-                      .scale = problem_.scale * core::kLog2E,
+                      .latent_width = value_width_,
+                      .rope_width = static_cast<int>(key_width() - value_width_),
+                      .scale = attention_.scale * core::kLog2E,
                       .queries = as_bytes(scratch),
                       .scores = scores,
                       .decays = decays.data(),
                       .states = results.states,
                       .sums = results.sums,
                       .packed = staging + staging_floats()};
-  const Routines::Product score = scores_in_bf16_ ? routines_.score_bf16 : routines_.score;
-  const Dtype key_dtype = stages_keys_ ? Dtype::kFloat32 : cache.dtype;
-  load_queries(block, scratch);
+  const Routines::Product score = operand_dtype_ == Dtype::kBfloat16 ? routines_.score_bf16 : routines_.score;
+  const Dtype key_dtype = stages_keys_ ? operand_dtype_ : attention_.cache.dtype;
+  load_queries(block, rows.queries);
   routines_.open(rows);
 
-  std::array<KeyTile, 2> located;
   LineList line_list;
-  locate_keys(block, tiles.begin, located[tiles.begin % 2]);
-  for (int index = tiles.begin; index < tiles.end; ++index) {
-    KeyTile& tile = located[index % 2];
-    KeyTile& next = located[(index + 1) % 2];
-    next.count = 0;
-    if (index + 1 < tiles.end) locate_keys(block, index + 1, next);
-    const Lines ahead = line_list.of(next, cache);
+  for (; tile->count > 0; std::swap(tile, next)) {
+    locate_keys(block, left, *next);
+    const Lines ahead = line_list.of(*next);
 
-    if (stages_keys_) stage_keys(tile, staging);
-    score(rows, tile, key_dtype, ahead.share(0, 2));
-    mask_scores(block, tile, scores);
+    if (stages_keys_) stage_keys(*tile, as_bytes(staging));
+    score(rows, *tile, key_dtype, ahead.share(0, 2));
+    mask_scores(block, *tile, scores);
     routines_.weigh(rows);
-    routines_.accumulate(rows, tile, key_dtype, ahead.share(1, 2));
+    routines_.accumulate(rows, *tile, key_dtype, ahead.share(1, 2));
   }
   routines_.close(rows);
 }
 
-void Mainloop::widen_row(const std::byte* latent, const std::byte* rope, Dtype dtype, float* target) const {
-  const auto widen_part = [&](const std::byte* source, int width, int padded_width, float* part) {
-    routines_.widen(source, dtype, width, part);
-    std::fill(part + width, part + padded_width, 0.0F);
-  };
-  widen_part(latent, problem_.cache.latent.width, latent_width_, target);
-  widen_part(rope, problem_.cache.rope.width, rope_width_, target + latent_width_);
+void Mainloop::copy_part(const std::byte* source, Dtype dtype, int width, int padded_width, std::byte* target) const {
+  if (operand_dtype_ == Dtype::kBfloat16) {
+    std::copy_n(source, width * size_of(dtype), target);
+    return;
+  }
+  auto* values = reinterpret_cast<float*>(target);
+  routines_.widen(source, dtype, width, values);
+  std::fill(values + width, values + padded_width, 0.0F);
 }
 
-void Mainloop::load_queries(const Block& block, float* target) const {
-  constexpr std::ptrdiff_t kBf16Bytes = size_of(Dtype::kBfloat16);
-  for (int row = 0; row < block.rows.size(); ++row) {
-    const RowIndex index = block.index_of(row, problem_.heads);
-    const std::byte* latent = index.in(problem_.q_latent);
-    const std::byte* rope = index.in(problem_.q_rope);
-    if (scores_in_bf16_) {
-      std::byte* packed = as_bytes(target) + row * key_width() * kBf16Bytes;
-      std::copy_n(rope, rope_width_ * kBf16Bytes, std::copy_n(latent, latent_width_ * kBf16Bytes, packed));
+void Mainloop::load_queries(const Block& block, std::byte* target) const {
+  const core::PagedCache& cache = attention_.cache;
+  for (int row = 0; row < block.rows.size(); ++row, target += key_width() * size_of(operand_dtype_)) {
+    const RowIndex index = block.index_of(row, attention_.heads);
+    std::byte* rope = target + latent_width_ * size_of(operand_dtype_);
+    copy_part(index.in(attention_.q_latent), attention_.q_dtype, cache.latent.width, latent_width_, target);
+    copy_part(index.in(attention_.q_rope), attention_.q_dtype, cache.rope.width, rope_width_, rope);
+  }
+}
+
+void Mainloop::locate_keys(const Block& block, core::Range& left, KeyTile& tile) const {
+  tile.count = 0;
+  keys_.take(block, left, tile);
+  const int padded_count = round_up(tile.count, kKeyMultiple);
+  for (int key = 0; key < padded_count; ++key) {
+    if (key >= tile.count) tile.places[key] = tile.places[key - 1];
+    const auto [page, row] = tile.places[key];
+    tile.latent[key] = tile.cache->latent.at(page, row);
+    tile.rope[key] = tile.cache->rope.at(page, row);
+  }
+}
+
+void Mainloop::stage_keys(KeyTile& tile, std::byte* target) const {
+  const core::PagedCache& cache = *tile.cache;
+  for (int key = 0; key < round_up(tile.count, kKeyMultiple); ++key, target += key_width() * size_of(operand_dtype_)) {
+    std::byte* rope = target + latent_width_ * size_of(operand_dtype_);
+    if (is_fp8(cache)) {
+      routines_.decode(cache, tile.places[key], operand_dtype_, target);
     } else {
-      widen_row(latent, rope, problem_.q_dtype, target + row * key_width());
+      copy_part(tile.latent[key], cache.dtype, cache.latent.width, latent_width_, target);
     }
-  }
-}
-
-// Lists only keys that some row sees, so neither unused memory nor an unused table entry is ever read.
-void Mainloop::locate_keys(const Block& block, int index, KeyTile& tile) const {
-  const core::PagedCache& cache = problem_.cache;
-  const core::Range positions = block.tiles.keys(index);
-  int entry = positions.begin / cache.page_size;
-  int row = positions.begin % cache.page_size;
-  int count = 0;
-  for (int position = positions.begin; position < positions.end; ++position) {
-    if (block.keys.contains(position)) {
-      const int page = problem_.page_table.page(block.request_index, entry);
-      tile.latent[count] = cache.latent.at(page, row);
-      tile.rope[count] = cache.rope.at(page, row);
-      tile.positions[count++] = position;
-    }
-    if (++row == cache.page_size) {
-      row = 0;
-      ++entry;
-    }
-  }
-  tile.count = count;
-  for (; count % kKeyMultiple != 0; ++count) {
-    tile.latent[count] = tile.latent[count - 1];
-    tile.rope[count] = tile.rope[count - 1];
-  }
-}
-
-void Mainloop::stage_keys(KeyTile& tile, float* staging) const {
-  for (int key = 0; key < round_up(tile.count, kKeyMultiple); ++key) {
-    float* row = staging + key * key_width();
-    widen_row(tile.latent[key], tile.rope[key], problem_.cache.dtype, row);
-    tile.latent[key] = as_bytes(row);
-    tile.rope[key] = as_bytes(row + latent_width_);
+    copy_part(tile.rope[key], cache.dtype, cache.rope.width, rope_width_, rope);
+    tile.latent[key] = target;
+    tile.rope[key] = rope;
   }
 }
 
 void Mainloop::mask_scores(const Block& block, const KeyTile& tile, float* scores) const {
-  const core::Sequence& sequence = block.request.sequence;
-  const core::Range span{tile.positions[0], tile.positions[tile.count - 1] + 1};
-  if (tile.count == tile_keys() && problem_.mask.visible_to_all(sequence, block.queries).covers(span)) return;
-  for (int row = block.rows.begin; row < block.rows.end; ++row, scores += tile_keys()) {
+  keys_.mask(block, tile, scores);
+  if (tile.count == tile_keys()) return;
+  for (int row = 0; row < block.rows.size(); ++row, scores += tile_keys()) {
     std::fill(scores + tile.count, scores + tile_keys(), -core::kInf);
-    const core::KeySet visible = problem_.mask.visible(sequence, row / problem_.heads);
-    if (visible.covers(span)) continue;
-    for (int key = 0; key < tile.count; ++key) {
-      if (!visible.contains(tile.positions[key])) scores[key] = -core::kInf;
-    }
   }
 }
 

@@ -3,9 +3,8 @@
 
 #include <cstddef>
 
-#include "core/problems.h"
+#include "cpu/attention.h"
 #include "cpu/routines.h"
-#include "cpu/schedule.h"
 
 namespace latentia::cpu {
 
@@ -13,41 +12,43 @@ namespace latentia::cpu {
 struct Partials {
   core::Softmax* states = nullptr;
   float* sums = nullptr;  // aligned to a cache line
-  int stride = 0;         // between two rows' sums: Mainloop::latent_width()
+  int stride = 0;         // between two rows' sums: Mainloop::value_width()
 
   Partials from(std::ptrdiff_t row) const { return {states + row, sums + row * stride, stride}; }
 };
 
-// Whether the queries and keys are bf16, of widths that need no padding.
-bool suits_bf16_products(const core::MlaProblem& problem);
+// Whether the queries are bf16 and the keys bf16 or FP8, of widths that need no padding.
+bool suits_bf16_products(const Attention& attention);
 
 class Mainloop {
  public:
-  Mainloop(const core::MlaProblem& problem, const Routines& routines);
+  Mainloop(const Attention& attention, const KeySource& keys, const Routines& routines);
 
-  int latent_width() const { return latent_width_; }
+  int value_width() const { return value_width_; }
   // Enough for a block of this many rows. The scratch is aligned to a cache line and may hold anything.
   std::size_t scratch_floats(int rows) const;
 
-  void attend(const Block& block, core::Range tiles, float* scratch, Partials results) const;
+  void attend(const Block& block, int split, float* scratch, Partials results) const;
 
  private:
   std::ptrdiff_t key_width() const { return latent_width_ + rope_width_; }
   int tile_keys() const { return routines_.blocking.tile_keys; }
   std::size_t staging_floats() const { return stages_keys_ ? tile_keys() * key_width() : 0; }
 
-  void widen_row(const std::byte* latent, const std::byte* rope, core::Dtype dtype, float* target) const;
-  void load_queries(const Block& block, float* target) const;
-  void locate_keys(const Block& block, int index, KeyTile& tile) const;
-  void stage_keys(KeyTile& tile, float* staging) const;
+  void copy_part(const std::byte* source, core::Dtype dtype, int width, int padded_width, std::byte* target) const;
+  void load_queries(const Block& block, std::byte* target) const;
+  void locate_keys(const Block& block, core::Range& left, KeyTile& tile) const;
+  void stage_keys(KeyTile& tile, std::byte* target) const;
   void mask_scores(const Block& block, const KeyTile& tile, float* scores) const;
 
-  const core::MlaProblem& problem_;
+  const Attention& attention_;
+  const KeySource& keys_;
   const Routines& routines_;
-  int latent_width_;  // padded, as is the next
+  int latent_width_;  // padded, as are the next two
   int rope_width_;
-  bool stages_keys_;  // rows of an odd width are copied, to pad them
-  bool scores_in_bf16_;
+  int value_width_;
+  bool stages_keys_;           // a tile is copied, to decode FP8 rows or to pad those of an odd width
+  core::Dtype operand_dtype_;  // of the copies of queries and keys: bf16 for score_bf16, and otherwise fp32
 };
 
 }  // namespace latentia::cpu

@@ -1,4 +1,4 @@
-// The instruction sets, and the kernel that each of them gives.
+// The instruction sets, and the kernels that each of them gives.
 #include "cpu/backend.h"
 
 #include <omp.h>
@@ -14,6 +14,7 @@
 #include <string>
 #include <string_view>
 #include <system_error>
+#include <type_traits>
 
 #include "cpu/attend.h"
 #include "cpu/mla.h"
@@ -23,16 +24,18 @@ namespace latentia::cpu {
 namespace {
 
 struct InstructionSet {
-  std::string_view kernel;
+  std::string_view dense_kernel;
+  std::string_view sparse_kernel;
   std::string_view summary;
   std::string_view features;
   bool (*present)();
   float (*multiply_adds_per_cycle)();
   const Routines& (*routines)();
-  std::string (*other_refusal)(const core::MlaProblem&) = [](const core::MlaProblem&) { return std::string(); };
+  std::string (*other_refusal)(const Attention&) = [](const Attention&) { return std::string(); };
 };
 
-constexpr InstructionSet kPortable{.kernel = "cpu_portable",
+constexpr InstructionSet kPortable{.dense_kernel = "cpu_portable",
+                                   .sparse_kernel = "cpu_sparse_portable",
                                    .summary = "128-bit vectors, for any processor",
                                    .features = "",
                                    .present = [] { return true; },
@@ -42,14 +45,16 @@ constexpr InstructionSet kPortable{.kernel = "cpu_portable",
 #ifdef __x86_64__
 // Every processor with AVX2 and FMA has F16C, which older compilers cannot ask about.
 constexpr InstructionSet kAvx2{
-    .kernel = "cpu_avx2",
+    .dense_kernel = "cpu_avx2",
+    .sparse_kernel = "cpu_sparse_avx2",
     .summary = "256-bit fp32 multiply-adds",
     .features = "AVX2 and FMA",
     .present = [] { return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"); },
     .multiply_adds_per_cycle = [] { return 16.0F; },
     .routines = avx2_routines};
 
-constexpr InstructionSet kAvx512{.kernel = "cpu_avx512",
+constexpr InstructionSet kAvx512{.dense_kernel = "cpu_avx512",
+                                 .sparse_kernel = "cpu_sparse_avx512",
                                  .summary = "512-bit fp32 multiply-adds",
                                  .features = "AVX-512 BW",
                                  .present = [] { return kAvx2.present() && __builtin_cpu_supports("avx512bw"); },
@@ -58,7 +63,8 @@ constexpr InstructionSet kAvx512{.kernel = "cpu_avx512",
 
 // The bf16 dot product does twice the work of a multiply-add on AMD's cores, and no more than one on Intel's.
 constexpr InstructionSet kAvx512Bf16{
-    .kernel = "cpu_avx512_bf16",
+    .dense_kernel = "cpu_avx512_bf16",
+    .sparse_kernel = "cpu_sparse_avx512_bf16",
     .summary = "512-bit bf16 dot products for scores, fp32 multiply-adds for values",
     .features = "AVX-512 BF16",
     .present = [] { return kAvx512.present() && __builtin_cpu_supports("avx512bf16"); },
@@ -76,11 +82,11 @@ bool has_amx() {
   return has;
 }
 
-std::string amx_refusal(const core::MlaProblem& problem) {
-  if (!suits_bf16_products(problem)) {
+std::string amx_refusal(const Attention& attention) {
+  if (!suits_bf16_products(attention)) {
     return "q_latent and cache must be bf16, with a latent width that is a multiple of " +
            std::to_string(kLatentMultiple) + " and a rotary width that is a multiple of " +
-           std::to_string(kRopeMultiple);
+           std::to_string(kRopeMultiple) + " (an FP8 cache counts as bf16)";
   }
   // Linux grants the tile registers to a whole process, for good. Older headers lack these two numbers.
   constexpr long kRequestPermission = 0x1023;
@@ -91,7 +97,8 @@ std::string amx_refusal(const core::MlaProblem& problem) {
          ")";
 }
 
-constexpr InstructionSet kAmx{.kernel = "cpu_amx",
+constexpr InstructionSet kAmx{.dense_kernel = "cpu_amx",
+                              .sparse_kernel = "cpu_sparse_amx",
                               .summary = "AMX matrix products, for bf16",
                               .features = "AMX BF16",
                               .present = [] { return kAvx512Bf16.present() && has_amx(); },
@@ -100,44 +107,50 @@ constexpr InstructionSet kAmx{.kernel = "cpu_amx",
                               .other_refusal = amx_refusal};
 #endif
 
-template <const InstructionSet& kSet>
-std::string refusal(const core::MlaProblem& problem, const core::Device& /*device*/) {
-  if (kSet.present()) return kSet.other_refusal(problem);
+template <const InstructionSet& kSet, class Problem>
+std::string refusal(const Problem& problem, const core::Device& /*device*/) {
+  if (kSet.present()) return kSet.other_refusal(Attention(problem));
   return "it needs " + std::string(kSet.features) + ", which this processor lacks";
 }
 
-template <const InstructionSet& kSet>
-float estimated_us(const core::MlaProblem& problem, const core::Device& device) {
+int most_keys(const core::MlaProblem& problem) { return problem.page_table.capacity; }
+int most_keys(const core::SparseMlaProblem& problem) { return problem.lists[0].top_k + problem.lists[1].top_k; }
+
+template <const InstructionSet& kSet, class Problem>
+float estimated_us(const Problem& problem, const core::Device& device) {
   constexpr float kCyclesPerUs = 3000;
-  const float pairs =
-      static_cast<float>(problem.tokens * problem.heads) * static_cast<float>(problem.page_table.capacity);
-  const auto per_pair = static_cast<float>(2 * problem.cache.latent.width + problem.cache.rope.width);
+  const core::PagedCache& cache = Attention(problem).cache;
+  const float pairs = static_cast<float>(problem.tokens * problem.heads) * static_cast<float>(most_keys(problem));
+  const auto per_pair = static_cast<float>(cache.latent.width + cache.rope.width + cache.value_width());
   const float per_us = kSet.multiply_adds_per_cycle() * kCyclesPerUs * static_cast<float>(device.processors);
   return (pairs + 1) * per_pair / per_us;  // never 0, which would be a tie
 }
 
-template <const InstructionSet& kSet>
-constexpr core::MlaKernel kernel_for() {
-  return {.name = kSet.kernel,
+template <const InstructionSet& kSet, class Problem>
+constexpr core::Kernel<Problem> kernel_for() {
+  return {.name = std::is_same_v<Problem, core::MlaProblem> ? kSet.dense_kernel : kSet.sparse_kernel,
           .summary = kSet.summary,
-          .refusal = refusal<kSet>,
-          .estimated_us = estimated_us<kSet>,
-          .workspace_bytes = [](const core::MlaProblem&, const core::Device&) { return std::size_t{0}; },
-          .run = [](const core::MlaProblem& problem,
-                    const core::Launch& launch) { run_mla(problem, launch, kSet.routines()); }};
+          .refusal = refusal<kSet, Problem>,
+          .estimated_us = estimated_us<kSet, Problem>,
+          .workspace_bytes = [](const Problem&, const core::Device&) { return std::size_t{0}; },
+          .run = [](const Problem& problem, const core::Launch& launch) { run_mla(problem, launch, kSet.routines()); }};
 }
 
+template <class Problem>
 constexpr std::array kKernels{
 #ifdef __x86_64__
-    kernel_for<kAmx>(), kernel_for<kAvx512Bf16>(), kernel_for<kAvx512>(), kernel_for<kAvx2>(),
+    kernel_for<kAmx, Problem>(), kernel_for<kAvx512Bf16, Problem>(), kernel_for<kAvx512, Problem>(),
+    kernel_for<kAvx2, Problem>(),
 #endif
-    kernel_for<kPortable>()};
+    kernel_for<kPortable, Problem>()};
 
 }  // namespace
 
 core::Device device() { return {.processors = omp_get_max_threads()}; }
 
-std::span<const core::MlaKernel> mla_kernels() { return kKernels; }
+std::span<const core::MlaKernel> mla_kernels() { return kKernels<core::MlaProblem>; }
+
+std::span<const core::SparseMlaKernel> sparse_mla_kernels() { return kKernels<core::SparseMlaProblem>; }
 
 const Routines& widest_routines() {
 #ifdef __x86_64__

@@ -68,29 +68,29 @@ Wave take_wave(std::span<const Block>& blocks, const Blocking& blocking) {
   return wave;
 }
 
-void finish_rows(const core::MlaProblem& problem, const Routines& routines, const Block& block, core::Range rows,
+void finish_rows(const Attention& attention, const Routines& routines, const Block& block, core::Range rows,
                  Partials partials) {
   for (int row = rows.begin; row < rows.end; ++row) {
     const Partials first = partials.from(row);
-    PartialRow whole{.state = *first.states, .sums = first.sums, .width = problem.cache.latent.width};
+    PartialRow whole{.state = *first.states, .sums = first.sums, .width = attention.cache.value_width()};
     for (std::ptrdiff_t split = 1; split < block.splits; ++split) {
       const Partials other = first.from(split * block.rows.size());
       whole.absorb(routines, *other.states, other.sums);
     }
-    whole.write(routines, problem.results, block.index_of(row, problem.heads));
+    whole.write(routines, attention.results, block.index_of(row, attention.heads));
   }
 }
 
-void run_wave(const core::MlaProblem& problem, const Routines& routines, const Wave& wave, int threads) {
+void run_wave(const Attention& attention, const KeySource& keys, const Routines& routines, const Wave& wave,
+              int threads) {
   thread_local Reusable<core::Softmax> states;
   thread_local Reusable<float> sums;
   thread_local Reusable<float> scratches;
 
   // After the wave's partial rows, each thread has its own for blocks that are not split.
-  const Mainloop mainloop(problem, routines);
+  const Mainloop mainloop(attention, keys, routines);
   const std::size_t rows = wave.partial_rows + threads * wave.block_rows;
-  const Partials partials{states.at_least(rows), sums.at_least(rows * mainloop.latent_width()),
-                          mainloop.latent_width()};
+  const Partials partials{states.at_least(rows), sums.at_least(rows * mainloop.value_width()), mainloop.value_width()};
   const std::size_t scratch_floats = mainloop.scratch_floats(wave.block_rows);
   float* scratch = scratches.at_least(threads * scratch_floats);
 
@@ -99,22 +99,23 @@ void run_wave(const core::MlaProblem& problem, const Routines& routines, const W
     const bool is_whole = block->splits == 1;
     const Partials results = partials.from(is_whole ? wave.partial_rows + thread * wave.block_rows
                                                     : first_partial + split * block->rows.size());
-    mainloop.attend(*block, block->tiles_of_split(split), scratch + thread * scratch_floats, results);
-    if (is_whole) finish_rows(problem, routines, *block, {0, block->rows.size()}, results);
+    mainloop.attend(*block, split, scratch + thread * scratch_floats, results);
+    if (is_whole) finish_rows(attention, routines, *block, {0, block->rows.size()}, results);
   });
   parallel_for(std::ssize(wave.merges), threads, [&](std::int64_t index, int /*thread*/) {
     const auto [block, row, first_partial] = wave.merges[index];
-    finish_rows(problem, routines, *block, {row, std::min(row + kRowsPerMerge, block->rows.size())},
+    finish_rows(attention, routines, *block, {row, std::min(row + kRowsPerMerge, block->rows.size())},
                 partials.from(first_partial));
   });
 }
 
 }  // namespace
 
-void run_mla(const core::MlaProblem& problem, const core::Launch& launch, const Routines& routines) {
-  const Schedule schedule = make_schedule(problem, launch, routines.blocking);
+void run_attention(const Attention& attention, const KeySource& keys, const core::Launch& launch,
+                   const Routines& routines) {
+  const Schedule schedule = make_schedule(attention, keys, launch, routines.blocking);
   for (std::span<const Block> blocks = schedule.blocks; !blocks.empty();) {
-    run_wave(problem, routines, take_wave(blocks, routines.blocking), schedule.threads);
+    run_wave(attention, keys, routines, take_wave(blocks, routines.blocking), schedule.threads);
   }
 }
 

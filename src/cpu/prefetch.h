@@ -7,6 +7,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "core/fp8.h"
 #include "core/paging.h"
 #include "cpu/tile.h"
 
@@ -26,18 +27,24 @@ struct Lines {
 class LineList {
  public:
   // Several keys are interleaved, because memory serves a few streams faster than one.
-  Lines of(const KeyTile& tile, const core::PagedCache& cache) {
-    const int latent_bytes = std::min(cache.latent.width * size_of(cache.dtype), kMaxLatentBytes);
-    const int rope_bytes = std::min(cache.rope.width * size_of(cache.dtype), kMaxRopeBytes);
+  Lines of(const KeyTile& tile) {
     int count = 0;
-    const auto add = [&](const std::byte* const* keys, int bytes) {
-      for (int offset = 0; offset < bytes; offset += kCacheLine) {
+    for (int first = 0; first < tile.count; first += kKeyMultiple) {
+      const auto add = [&](const std::byte* const* keys, int offset) {
         for (int key = 0; key < kKeyMultiple; ++key) lines_[count++] = keys[key] + offset;
+      };
+      const auto add_part = [&](const std::byte* const* keys, const core::PagedRows& part, int bytes) {
+        for (int offset = 0; offset < bytes; offset += kCacheLine) add(keys, offset);
+        if (bytes > 0 && !part.is_aligned(kCacheLine)) add(keys, bytes - 1);
+      };
+      const core::PagedCache& cache = *tile.cache;
+      const int latent_bytes = cache.latent.width * (is_fp8(cache) ? 1 : size_of(cache.dtype));
+      add_part(&tile.latent[first], cache.latent, std::min(latent_bytes, kMaxLatentBytes));
+      add_part(&tile.rope[first], cache.rope, std::min(cache.rope.width * size_of(cache.dtype), kMaxRopeBytes));
+      if (core::has_fixed_scale(cache)) continue;
+      for (int key = first; key < first + kKeyMultiple; ++key) {
+        lines_[count++] = cache.scales.at(tile.places[key].page, tile.places[key].row);
       }
-    };
-    for (int key = 0; key < tile.count; key += kKeyMultiple) {
-      add(&tile.latent[key], latent_bytes);
-      add(&tile.rope[key], rope_bytes);
     }
     lines_[count] = reinterpret_cast<const std::byte*>(this);  // any mapped address: an unmapped one costs a page walk
     return {lines_.data(), count};
@@ -47,8 +54,10 @@ class LineList {
   // The rest of a wider row is left to the processor.
   static constexpr int kMaxLatentBytes = 2048;
   static constexpr int kMaxRopeBytes = 256;
+  // Each part may end in one more line, and the scales have their own.
+  static constexpr int kMaxKeyLines = (kMaxLatentBytes + kMaxRopeBytes) / kCacheLine + 3;
 
-  std::array<const std::byte*, kMaxTileKeys*(kMaxLatentBytes + kMaxRopeBytes) / kCacheLine + 1> lines_;
+  std::array<const std::byte*, kMaxTileKeys * kMaxKeyLines + 1> lines_;
 };
 
 inline void prefetch_to_l2(const std::byte* line) { __builtin_prefetch(line, /*for writing*/ 0, /*locality*/ 2); }

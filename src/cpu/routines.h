@@ -4,6 +4,7 @@
 #include <cstddef>
 
 #include "core/arrays.h"
+#include "core/paging.h"
 #include "core/softmax.h"
 #include "cpu/prefetch.h"
 #include "cpu/tile.h"
@@ -17,6 +18,10 @@ struct Routines {
   void (*widen)(const std::byte* source, core::Dtype, int count, float* target);
   void (*narrow)(const float* source, float factor, int count, core::Dtype, std::byte* target);
   void (*blend)(const core::Merged&, float* a, const float* b, int count);
+
+  // One token's latent values in an FP8 cache. `decode` gives code * scale in fp32, rounded to the dtype.
+  void (*decode)(const core::PagedCache&, core::KeyPlace, core::Dtype, std::byte* target);
+  void (*encode)(const float* values, const core::PagedCache&, core::KeyPlace);
 
   Blocking blocking;
   std::size_t (*packed_floats)(int padded_rows, int latent_width, int rope_width);

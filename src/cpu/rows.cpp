@@ -1,6 +1,7 @@
 #include "cpu/rows.h"
 
 #include <algorithm>
+#include <cmath>
 #include <cstddef>
 #include <cstring>
 
@@ -30,6 +31,10 @@ void PartialRow::write(const Routines& routines, const core::Results& results, R
   if (state.mass == 0) std::fill_n(sums, width, 0.0F);
   routines.narrow(sums, row.factor, width, results.dtype, index.in(results.out));
   std::memcpy(index.in(results.lse), &row.lse, sizeof row.lse);
+  if (results.max_logits.data == nullptr) return;
+  // On the CPU a peak is never approximate, but it passes over NaN.
+  const float largest = std::isnan(state.mass) ? core::kNaN : state.peak * core::kLn2;
+  std::memcpy(index.in(results.max_logits), &largest, sizeof largest);
 }
 
 }  // namespace latentia::cpu

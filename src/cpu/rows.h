@@ -26,7 +26,7 @@ struct PartialRow {
   // Takes in other keys. The sums of a side that has none may hold anything.
   void absorb(const Routines& routines, core::Softmax other_state, const float* other_sums);
 
-  // Applies the sink logit, normalises, and stores the output and the LSE.
+  // Applies the sink logit, normalises, and stores the output, the LSE and, if asked for, the largest logit.
   void write(const Routines& routines, const core::Results& results, RowIndex index) const;
 };
 

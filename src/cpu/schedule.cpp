@@ -20,34 +20,31 @@ constexpr int kInvariantSplitKeys = 512;
 std::int64_t cost_of(const Block& block, const Blocking& blocking) {
   const std::int64_t rows = block.rows.size();
   const auto per_key = static_cast<std::int64_t>(rows * blocking.product_ns) + kCostToReadKey;
-  return per_key * block.tiles.count() * blocking.tile_keys + rows * kCostToStartRow;
+  return per_key * block.tiles * blocking.tile_keys + rows * kCostToStartRow;
 }
 
-int blocks_in(const core::Request& request, int heads, const Blocking& blocking) {
-  const std::int64_t rows = std::int64_t{request.sequence.queries} * heads;
-  return static_cast<int>(core::ceil_div<std::int64_t>(rows, blocking.block_rows));
+int blocks_in(const Unit& unit, int heads, const Blocking& blocking) {
+  return core::ceil_div(unit.tokens * heads, blocking.block_rows);
 }
 
-std::vector<Block> make_blocks(const core::MlaProblem& problem, const Blocking& blocking) {
+std::vector<Block> make_blocks(const KeySource& keys, int heads, const Blocking& blocking) {
   std::vector<Block> blocks;
-  blocks.reserve(problem.batch);
-  for (int index = 0; index < problem.batch; ++index) {
-    const core::Request request = problem.request(index);
-    const int count = blocks_in(request, problem.heads, blocking);
+  blocks.reserve(keys.units());
+  for (int index = 0; index < keys.units(); ++index) {
+    const Unit unit = keys.unit(index);
+    const int count = blocks_in(unit, heads, blocking);
     for (int block = 0; block < count; ++block) {
-      const core::Range rows = even_share(request.sequence.queries * problem.heads, block, count);
-      const core::Range queries{rows.begin / problem.heads, (rows.end - 1) / problem.heads + 1};
-      const core::KeySet keys = problem.mask.visible_to_any(request.sequence, queries);
-      blocks.push_back({index, request, rows, queries, keys, core::KeyTiles(keys, core::Divisor(blocking.tile_keys))});
+      const core::Range rows = even_share(unit.tokens * heads, block, count);
+      blocks.push_back({unit, rows, keys.tiles(unit, rows)});
     }
   }
   return blocks;
 }
 
-// Enough for a request that runs alone to fill a large machine.
+// Enough for a unit that runs alone to fill a large machine.
 int invariant_splits(const Block& block, int heads, const Blocking& blocking) {
-  return std::min(core::ceil_div(block.tiles.count(), kInvariantSplitKeys / blocking.tile_keys),
-                  kMaxSplits / blocks_in(block.request, heads, blocking));
+  return std::min(core::ceil_div(block.tiles, kInvariantSplitKeys / blocking.tile_keys),
+                  kMaxSplits / blocks_in(block.unit, heads, blocking));
 }
 
 std::int64_t balanced_splits(std::int64_t cost, std::int64_t total_cost, int threads) {
@@ -59,27 +56,20 @@ std::int64_t balanced_splits(std::int64_t cost, std::int64_t total_cost, int thr
 
 }  // namespace
 
-core::Range Block::tiles_of_split(int split) const { return even_share(tiles.count(), split, splits); }
-
-RowIndex Block::index_of(int row_in_block, int heads) const {
-  const int row = rows.begin + row_in_block;
-  return {request_index, request.first_token + row / heads, row % heads};
-}
-
-Schedule make_schedule(const core::MlaProblem& problem, const core::Launch& launch, const Blocking& blocking) {
-  Schedule schedule{.blocks = make_blocks(problem, blocking)};
+Schedule make_schedule(const Attention& attention, const KeySource& keys, const core::Launch& launch,
+                       const Blocking& blocking) {
+  Schedule schedule{.blocks = make_blocks(keys, attention.heads, blocking)};
   std::int64_t total_cost = 0;
   for (const Block& block : schedule.blocks) total_cost += cost_of(block, blocking);
   schedule.threads = threads_for(total_cost, kCostPerThread, launch.device.processors);
   for (Block& block : schedule.blocks) {
     std::int64_t wanted = launch.splits;
-    if (problem.batch_invariant) {
-      wanted = invariant_splits(block, problem.heads, blocking);
+    if (attention.batch_invariant) {
+      wanted = invariant_splits(block, attention.heads, blocking);
     } else if (wanted == 0) {
       wanted = balanced_splits(cost_of(block, blocking), total_cost, schedule.threads);
     }
-    block.splits =
-        static_cast<int>(std::clamp<std::int64_t>(wanted, 1, std::clamp(block.tiles.count(), 1, kMaxSplits)));
+    block.splits = static_cast<int>(std::clamp<std::int64_t>(wanted, 1, std::clamp(block.tiles, 1, kMaxSplits)));
   }
   return schedule;
 }

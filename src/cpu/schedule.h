@@ -4,35 +4,20 @@
 #include <vector>
 
 #include "core/kernel.h"
-#include "core/mask.h"
-#include "core/problems.h"
-#include "cpu/routines.h"
-#include "cpu/rows.h"
+#include "cpu/attention.h"
+#include "cpu/tile.h"
 
 namespace latentia::cpu {
 
 inline constexpr int kMaxSplits = 128;
-
-// Consecutive rows of one request, which read each key once between them.
-struct Block {
-  int request_index = 0;
-  core::Request request;
-  core::Range rows;
-  core::Range queries;  // the tokens that the rows belong to
-  core::KeySet keys;    // those that any of the rows sees
-  core::KeyTiles tiles;
-  int splits = 1;
-
-  core::Range tiles_of_split(int split) const;
-  RowIndex index_of(int row_in_block, int heads) const;
-};
 
 struct Schedule {
   std::vector<Block> blocks;
   int threads = 1;
 };
 
-// Under batch_invariant a request's blocks and splits depend on nothing but that request.
-Schedule make_schedule(const core::MlaProblem& problem, const core::Launch& launch, const Blocking& blocking);
+// Under batch_invariant a unit's blocks and splits depend on nothing but that unit.
+Schedule make_schedule(const Attention& attention, const KeySource& keys, const core::Launch& launch,
+                       const Blocking& blocking);
 
 }  // namespace latentia::cpu

@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "core/paging.h"
 #include "core/portable.h"
 #include "core/softmax.h"
 
@@ -29,9 +30,11 @@ struct Blocking {
 
 // The keys of one tile, wherever they lie. The last is repeated up to a multiple of kKeyMultiple.
 struct KeyTile {
-  std::array<const std::byte*, kMaxTileKeys> latent;
+  const core::PagedCache* cache = nullptr;
+  std::array<core::KeyPlace, kMaxTileKeys> places;
+  std::array<int, kMaxTileKeys> positions;            // in the request, for a mask
+  std::array<const std::byte*, kMaxTileKeys> latent;  // what the products read: the cache, or a copy
   std::array<const std::byte*, kMaxTileKeys> rope;
-  std::array<int, kMaxTileKeys> positions;
   int count = 0;
 };
 
@@ -49,6 +52,8 @@ struct RowBlock {
   float* sums = nullptr;            // [rows, latent_width]: weighted sums of values
   float* packed = nullptr;          // Routines::packed_floats, for operands in an instruction set's own layout
 };
+
+inline bool is_fp8(const core::PagedCache& cache) { return cache.format != core::Format::kPlain; }
 
 inline int round_up(int value, int multiple) { return core::ceil_div(value, multiple) * multiple; }
 

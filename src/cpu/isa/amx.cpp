@@ -17,6 +17,7 @@
 #include "cpu/isa/avx512.h"
 #include "cpu/routines.h"
 #include "cpu/simd/formats.h"
+#include "cpu/simd/fp8.h"
 #include "cpu/simd/softmax.h"
 
 LATENTIA_BEGIN_TARGET
@@ -304,9 +305,21 @@ void close(const RowBlock& block) {
   }
 }
 
+// The processor's own rounding. It takes subnormal numbers for zero, as the products would anyway.
+struct FlushedBf16 {
+  static constexpr int kBytes = 2;
+  static void write(std::byte* target, Floats values) { store(target, _mm512_maskz_cvtneps_pbh(kAllLanes, values)); }
+};
+
+void decode_to_bf16(const core::PagedCache& cache, core::KeyPlace place, core::Dtype /*bf16*/, std::byte* target) {
+  decode_as<FlushedBf16>(cache, place, target);
+}
+
 constexpr Routines kRoutines{.widen = widen,
                              .narrow = narrow,
                              .blend = blend,
+                             .decode = decode_to_bf16,
+                             .encode = encode,
                              .blocking = kBlocking,
                              .packed_floats = packed_floats,
                              .open = open,

@@ -24,6 +24,8 @@ inline Floats from_fp16(Halves values) { return _mm256_cvtph_ps(bits_as<__m128i>
 
 inline Halves to_fp16(Floats values) { return bits_as<Halves>(_mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT)); }
 
+inline Shorts sign_extend(Bytes values) { return bits_as<Shorts>(_mm256_cvtepi8_epi16(bits_as<__m128i>(values))); }
+
 inline FourFloats sum_each(Floats a, Floats b, Floats c, Floats d) {
   const __m256 sums = _mm256_hadd_ps(_mm256_hadd_ps(a, b), _mm256_hadd_ps(c, d));
   return _mm256_castps256_ps128(sums) + _mm256_extractf128_ps(sums, 1);

@@ -30,6 +30,8 @@ inline Halves to_fp16(Floats values) {
   return bits_as<Halves>(_mm512_maskz_cvtps_ph(kAllLanes, values, _MM_FROUND_TO_NEAREST_INT));
 }
 
+inline Shorts sign_extend(Bytes values) { return bits_as<Shorts>(_mm512_cvtepi8_epi16(bits_as<__m256i>(values))); }
+
 // In each group of four lanes: a0 + a2, a1 + a3, b0 + b2, b1 + b3.
 inline Floats fold(Floats a, Floats b) {
   return _mm512_maskz_shuffle_ps(kAllLanes, a, b, _MM_SHUFFLE(1, 0, 1, 0)) +

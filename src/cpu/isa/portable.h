@@ -39,6 +39,8 @@ inline Halves to_fp16(Floats values) {
   return __builtin_convertvector((size < 0x1p16F ? finite : infinite_or_nan) | (bits >> 16 & 0x8000), Halves);
 }
 
+inline Shorts sign_extend(Bytes values) { return __builtin_convertvector(values, Shorts); }
+
 inline float sum_lanes(Floats values) { return (values[0] + values[2]) + (values[1] + values[3]); }
 
 inline FourFloats sum_each(Floats a, Floats b, Floats c, Floats d) {

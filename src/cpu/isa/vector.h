@@ -14,6 +14,8 @@ inline constexpr int kLanes = LATENTIA_LANES;
 using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Words = std::uint32_t __attribute__((vector_size(4 * kLanes)));
 using Halves = std::uint16_t __attribute__((vector_size(2 * kLanes)));
+using Bytes = std::int8_t __attribute__((vector_size(2 * kLanes)));
+using Shorts = std::uint16_t __attribute__((vector_size(4 * kLanes)));
 using FourFloats = float __attribute__((vector_size(16)));
 
 template <class Vector = Floats>

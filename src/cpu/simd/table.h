@@ -6,6 +6,7 @@
 
 #include "cpu/routines.h"
 #include "cpu/simd/formats.h"
+#include "cpu/simd/fp8.h"
 #include "cpu/simd/products.h"
 #include "cpu/simd/softmax.h"
 
@@ -15,6 +16,8 @@ inline constexpr Routines kRoutines{
     .widen = widen,
     .narrow = narrow,
     .blend = blend,
+    .decode = decode,
+    .encode = encode,
     .blocking = kBlocking,
     .packed_floats = [](int, int, int) { return std::size_t{0}; },
     .open = [](const RowBlock& block) { std::fill_n(block.sums, block.rows * block.latent_width, 0.0F); },

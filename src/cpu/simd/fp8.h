@@ -1,0 +1,65 @@
+// A token's latent values to and from the FP8 formats.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <cstddef>
+#include <cstdint>
+
+#include "core/fp8.h"
+#include "core/paging.h"
+#include "cpu/isa/vector.h"
+#include "cpu/simd/formats.h"
+
+LATENTIA_BEGIN_TARGET
+namespace latentia::cpu::LATENTIA_ISA {
+
+// Moved to fp16's exponent and mantissa, a code reads as 2^-8 of its value, subnormal or not.
+inline std::array<Floats, 2> from_e4m3(Bytes codes) {
+  const Shorts moved = sign_extend(codes) << 7;
+  // The exponent's top bit is now a copy of the sign. It has to be set for NaN alone, which alone carries into it.
+  const auto halves = bits_as<std::array<Halves, 2>>(moved ^ ((moved + 0x80) & 0x4000));
+  return {from_fp16(halves[0]) * 0x1p8F, from_fp16(halves[1]) * 0x1p8F};
+}
+
+template <class Format>
+inline void decode_as(const core::PagedCache& cache, core::KeyPlace place, std::byte* target) {
+  const std::byte* codes = cache.latent.at(place.page, place.row);
+  const int groups = cache.scales.width;
+  const int group_width = cache.latent.width / groups;
+  for (int group = 0; group < groups; ++group) {
+    const float scale = core::read_scale(cache, place, group);
+    for (const std::byte* end = codes + group_width; codes != end; codes += sizeof(Bytes)) {
+      for (const Floats values : from_e4m3(load<Bytes>(codes))) {
+        Format::write(target, values * scale);
+        target += kLanes * Format::kBytes;
+      }
+    }
+  }
+}
+
+inline void decode(const core::PagedCache& cache, core::KeyPlace place, core::Dtype dtype, std::byte* target) {
+  with_format(dtype, [&]<class Format>(Format) { decode_as<Format>(cache, place, target); });
+}
+
+inline float scale_for(const float* values, int count) {
+  float largest = 0;
+#pragma omp simd reduction(max : largest)
+  for (int index = 0; index < count; ++index) largest = core::larger(largest, core::finite_magnitude(values[index]));
+  return core::group_scale(largest);
+}
+
+inline void encode(const float* values, const core::PagedCache& cache, core::KeyPlace place) {
+  std::byte* codes = cache.latent.at(place.page, place.row);
+  const bool is_fixed = core::has_fixed_scale(cache);
+  const int width = cache.latent.width / cache.scales.width;
+  for (int group = 0; group < cache.scales.width; ++group, values += width, codes += width) {
+    const float scale = is_fixed ? core::read_scale(cache, place, group) : scale_for(values, width);
+    if (!is_fixed) core::write_scale(cache, place, group, scale);
+#pragma omp simd
+    for (int index = 0; index < width; ++index) codes[index] = std::byte{core::quantize(values[index], scale)};
+  }
+}
+
+}  // namespace latentia::cpu::LATENTIA_ISA
+LATENTIA_END_TARGET
