@@ -8,3 +8,4 @@
 #include "latentia/merge.h"
 #include "latentia/mla.h"
 #include "latentia/results.h"
+#include "latentia/sparse_mla.h"

@@ -24,6 +24,8 @@ _DLPACK_VERSION = (1, 0)
 _DLPACK_GPUS = (2, 13)  # CUDA, and its managed memory
 _DLPACK_DEFAULT_STREAM = 1
 _DLPACK_NO_WAIT = -1
+# The dtypes that NumPy and CuPy cannot export: the integers that stand in for each, and its DLPack type code.
+_STAND_INS = {np.dtype(ml_dtypes.bfloat16): (np.uint16, 4), np.dtype(ml_dtypes.float8_e4m3fn): (np.uint8, 10)}
 
 
 def _numpy_dtype(name: str) -> np.dtype[Any]:
@@ -34,6 +36,7 @@ class Framework:
     """Any DLPack producer. Its streams are unknown, so a call on a GPU waits for its own work before it returns."""
 
     orders_own_work = False
+    has_views = False  # slicing and reshaping share memory
 
     def export(self, name: str, tensor: Tensor, stream: int | None) -> Tensor:
         """The tensor in a form that the compiled library takes."""
@@ -76,10 +79,12 @@ class _Jax(Framework):
 
 class _NumPy(Framework):
     orders_own_work = True
+    has_views = True
 
     def export(self, name: str, tensor: Tensor, stream: int | None) -> Tensor:
-        if tensor.dtype == ml_dtypes.bfloat16:
-            return library.view_as_bfloat16(self._export_plain(tensor.view(np.uint16)))
+        if tensor.dtype in _STAND_INS:
+            integers, code = _STAND_INS[tensor.dtype]
+            return library.retype(self._export_plain(tensor.view(integers)), code)
         return self._export_plain(tensor)
 
     def _export_plain(self, tensor: Tensor) -> Tensor:
@@ -118,6 +123,7 @@ class _CuPy(_NumPy):
 
 class _PyTorch(Framework):
     orders_own_work = True
+    has_views = True
 
     def export(self, name: str, tensor: Tensor, stream: int | None) -> Tensor:
         if tensor.is_meta or tensor.layout is not torch.strided:
@@ -175,6 +181,8 @@ def is_on_gpu(tensor: Tensor) -> bool:
 DIRECT_TYPE = torch.Tensor if torch is not None and hasattr(torch.Tensor, "__dlpack_c_exchange_api__") else None
 
 
-def contiguous_like(tensor: Tensor) -> Tensor:
-    """For a tensor of DIRECT_TYPE."""
+def contiguous_like(tensor: Tensor, width: int | None) -> Tensor:
+    """For a tensor of DIRECT_TYPE. A `width` replaces its last dimension."""
+    if width is not None:
+        return tensor.new_empty((*tensor.shape[:-1], width))
     return torch.empty_like(tensor, memory_format=torch.contiguous_format)

@@ -10,7 +10,7 @@ __version__: str = rows_from(library.version)[0][0]
 @dataclass(frozen=True)
 class KernelInfo:
     name: str
-    operator: str  # "mla"
+    operator: str  # "mla" or "sparse_mla"
     backend: str  # "cpu" or "cuda"
     summary: str
     available: bool  # some device of this machine can run it
@@ -36,7 +36,7 @@ def devices() -> list[DeviceInfo]:
 
 
 def kernels() -> list[KernelInfo]:
-    """Every kernel of this build. `mla(..., kernel=name)` forces one."""
+    """Every kernel of this build. Its operator's `kernel=name` forces one."""
     return [
         KernelInfo(name, operator, backend, summary, bool(available))
         for name, operator, backend, summary, available in rows_from(library.kernels)

@@ -31,6 +31,8 @@ class Arguments {
 
   bool has_more() const { return !values_.empty(); }
 
+  bool next_is_tensor() const { return next_is(kTVMFFITensor); }
+
   // Consumes the next argument only if it is None.
   bool skip_none() {
     if (!has_more() || values_.front().type_index != kTVMFFINone) return false;

@@ -1,93 +1,57 @@
-// The functions of latentia._native. Their arguments are positional, in the order in which they are read here.
+// The functions of latentia._native. Their arguments are positional, in the order in which they are read.
 #include <vector>
 
 #include "bindings/arguments.h"
 #include "bindings/framework.h"
+#include "bindings/signatures.h"
 #include "latentia/latentia.h"
 #include "runtime/backend.h"
 #include "runtime/cache.h"
-#include "runtime/mla.h"
+#include "runtime/operators.h"
 
 namespace latentia::bindings {
 namespace {
 
 constexpr TVMFFIAny kNone{};
 
-LatentCache read_cache(Arguments& arguments) {
-  return {.data = arguments.tensor("cache.data"),
-          .rope = arguments.optional_tensor("cache.rope"),
-          .rope_dim = arguments.optional_integer("rope_dim")};
-}
-
-Results read_results(Arguments& arguments) {
-  return {.out = arguments.optional_tensor("out"), .lse = arguments.optional_tensor("lse")};
-}
-
 void* read_stream(Arguments& arguments, const DLTensor* first) {
   return stream_for(*first, arguments.optional_integer("stream"));
 }
 
-// The tensors come first, so that Python can convert them as one run.
-struct MlaArguments {
-  MlaInputs inputs;
-  Results results;
-  MlaOptions options;
-  MlaPlan plan;
-
-  explicit MlaArguments(Arguments& arguments) {
-    inputs.q_latent = arguments.tensor("q_latent");
-    inputs.q_rope = arguments.optional_tensor("q_rope");
-    inputs.cache.data = arguments.tensor("cache.data");
-    inputs.cache.rope = arguments.optional_tensor("cache.rope");
-    inputs.page_table = arguments.tensor("page_table");
-    inputs.kv_lengths = arguments.tensor("kv_lengths");
-    inputs.kv_starts = arguments.optional_tensor("kv_starts");
-    inputs.q_offsets = arguments.optional_tensor("q_offsets");
-    options.sinks.logits = arguments.optional_tensor("sink_logits");
-    options.workspace = arguments.optional_tensor("workspace");
-    results = read_results(arguments);
-
-    inputs.cache.rope_dim = arguments.integer("rope_dim");
-    options.scale = arguments.number("scale");
-    options.causal = arguments.flag("causal");
-    options.window = {.left = arguments.optional_integer("window's left side").value_or(-1),
-                      .right = arguments.optional_integer("window's right side").value_or(-1)};
-    options.sink_tokens = arguments.integer("sink_tokens");
-    options.sinks.in_lse = arguments.flag("lse_includes_sink");
-    options.align = arguments.flag("align") ? Align::kTopLeft : Align::kBottomRight;
-    options.max_q_len = arguments.optional_integer("max_q_len");
-    options.batch_invariant = arguments.flag("batch_invariant");
-    options.kernel = arguments.optional_text("kernel");
-    options.splits = arguments.optional_integer("splits");
-    if (const auto planned = arguments.optional_text("plan.kernel")) {
-      plan.kernel = *planned;
-      options.plan = &plan;
-    }
-    options.stream = read_stream(arguments, inputs.q_latent);
-  }
-};
-
 // Returns the LSE if it had to allocate it.
-TVMFFIAny mla(Arguments& arguments) {
-  MlaArguments given(arguments);
+template <class Signature>
+TVMFFIAny attend(Arguments& arguments) {
+  Signature given(arguments);
+  const DLTensor& query = *given.inputs.q_latent;
   OwnedTensor lse;
   if (given.results.lse == nullptr) {
-    lse = allocate_lse(*given.inputs.q_latent);
+    lse = allocate_lse(query);
     given.results.lse = TVMFFITensorGetDLTensorPtr(lse.get());
   }
-  runtime::MlaCall call(runtime::MlaCall::Purpose::kRun, given.inputs, given.results, given.options);
-  const OwnedTensor workspace = call.lacks_workspace() ? lend_workspace(call, given.inputs.q_latent->device) : nullptr;
+  auto call = runtime::checked_call(runtime::Purpose::kRun, given.inputs, given.results, given.options);
+  LentWorkspace workspace;
+  if (call.lacks_workspace()) {
+    workspace = lend_workspace(call.target(), query.device, static_cast<std::int64_t>(call.plan().workspace_bytes));
+    call.set_workspace(workspace.data);
+  }
   call.run();
   return lse == nullptr ? kNone : tensor_to_any(lse.release());
 }
 
-TVMFFIAny plan_mla(Arguments& arguments) {
+template <class Signature>
+TVMFFIAny plan(Arguments& arguments) {
   TVMFFIObjectHandle receiver = arguments.skip_none() ? nullptr : arguments.function("receiver");
-  const MlaArguments given(arguments);
-  const MlaPlan plan = latentia::plan_mla(given.inputs, given.results, given.options);
+  const Signature given(arguments);
+  const MlaPlan plan =
+      runtime::checked_call(runtime::Purpose::kPlan, given.inputs, given.results, given.options).plan();
   if (receiver != nullptr) emit_row(receiver, {plan.kernel}, {static_cast<std::int64_t>(plan.workspace_bytes)});
   return kNone;
 }
+
+constexpr auto mla = attend<MlaSignature>;
+constexpr auto plan_mla = plan<MlaSignature>;
+constexpr auto sparse_mla = attend<SparseMlaSignature>;
+constexpr auto plan_sparse_mla = plan<SparseMlaSignature>;
 
 TVMFFIAny merge(Arguments& arguments) {
   const Results results{.out = arguments.tensor("out"), .lse = arguments.tensor("lse")};
@@ -107,8 +71,9 @@ TVMFFIAny describe_cache(Arguments& arguments) {
   TVMFFIObjectHandle receiver = arguments.function("receiver");
   const LatentCache cache = read_cache(arguments);
   const core::PagedCache paged = runtime::checked_cache(cache, runtime::Tensor(runtime::kCacheData, cache.data));
-  emit_row(receiver, {runtime::name_of(paged.dtype)},
-           {paged.pages, paged.page_size, paged.latent.width, paged.rope.width});
+  emit_row(receiver, {runtime::format_name(paged)},
+           {paged.pages, paged.page_size, paged.latent.width, paged.rope.width, paged.value_width(),
+            runtime::has_block_scales(paged) ? 1 : 0});
   return kNone;
 }
 
@@ -147,11 +112,11 @@ TVMFFIAny synchronize(Arguments& arguments) {
   return kNone;
 }
 
-// NumPy cannot export bfloat16, so such an array arrives as 16-bit integers.
-TVMFFIAny view_as_bfloat16(Arguments& arguments) {
+// NumPy cannot export bfloat16 or float8, so such an array arrives as integers, followed by its DLPack type code.
+TVMFFIAny retype(Arguments& arguments) {
   TVMFFIObjectHandle integers = arguments.tensor_object("tensor");
   DLTensor retyped = *TVMFFITensorGetDLTensorPtr(integers);
-  retyped.dtype.code = kDLBfloat;
+  retyped.dtype.code = static_cast<std::uint8_t>(arguments.integer("code"));
   TVMFFIObjectHandle view = nullptr;
   check_ffi(TVMFFITensorCreateUnsafeView(integers, &retyped, &view));
   return tensor_to_any(view);
@@ -195,12 +160,14 @@ TVMFFIAny kernels(Arguments& arguments) {
 
 LATENTIA_EXPORT(mla)
 LATENTIA_EXPORT(plan_mla)
+LATENTIA_EXPORT(sparse_mla)
+LATENTIA_EXPORT(plan_sparse_mla)
 LATENTIA_EXPORT(merge)
 LATENTIA_EXPORT(describe_cache)
 LATENTIA_EXPORT(append)
 LATENTIA_EXPORT(gather)
 LATENTIA_EXPORT(synchronize)
-LATENTIA_EXPORT(view_as_bfloat16)
+LATENTIA_EXPORT(retype)
 LATENTIA_EXPORT(version)
 LATENTIA_EXPORT(backends)
 LATENTIA_EXPORT(devices)

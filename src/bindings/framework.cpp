@@ -47,12 +47,11 @@ OwnedTensor allocate_lse(const DLTensor& query) {
   return allocate(query.device, {kDLFloat, 32, 1}, std::max(query.ndim - 1, 0), query.shape);
 }
 
-OwnedTensor lend_workspace(runtime::MlaCall& call, DLDevice device) {
-  const runtime::Target& target = call.target();
+LentWorkspace lend_workspace(const runtime::Target& target, DLDevice device, std::int64_t bytes) {
   void* stream = target.launch.stream;
   if (device.device_type != kDLCUDA || TVMFFIEnvGetDLPackManagedTensorAllocator() == nullptr ||
       stream != TVMFFIEnvGetStream(kDLCUDA, device.device_id)) {
-    return nullptr;
+    return {};
   }
 
   // Allocating costs about a microsecond, so each thread keeps its last workspace for its next call on that stream.
@@ -60,13 +59,12 @@ OwnedTensor lend_workspace(runtime::MlaCall& call, DLDevice device) {
   thread_local Workspace kept;
   Workspace captured;
   Workspace& workspace = target.backend->is_capturing(target.launch) ? captured : kept;
-  auto bytes = static_cast<std::int64_t>(call.plan().workspace_bytes);
   if (!workspace.serves(device, stream, bytes)) {
     workspace.tensor.reset();
     workspace = {.tensor = allocate(device, {kDLUInt, 8, 1}, 1, &bytes), .stream = stream};
   }
-  call.set_workspace(workspace.data());
-  return std::move(captured.tensor);
+  std::byte* data = workspace.data();
+  return {.data = data, .owner = std::move(captured.tensor)};
 }
 
 }  // namespace latentia::bindings

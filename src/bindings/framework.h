@@ -3,11 +3,12 @@
 
 #include <tvm/ffi/c_api.h>
 
+#include <cstddef>
 #include <cstdint>
 #include <memory>
 #include <optional>
 
-#include "runtime/mla.h"
+#include "runtime/backend.h"
 
 namespace latentia::bindings {
 
@@ -21,8 +22,12 @@ void* stream_for(const DLTensor& tensor, std::optional<std::int64_t> given);
 
 OwnedTensor allocate_lse(const DLTensor& query);
 
-// Gives the call its workspace from the framework's memory, when that memory is ordered on the call's stream.
-// The result must live until the call has been launched.
-OwnedTensor lend_workspace(runtime::MlaCall& call, DLDevice device);
+struct LentWorkspace {
+  std::byte* data = nullptr;
+  OwnedTensor owner;  // must live until the call has been launched
+};
+
+// A workspace from the framework's memory, when that memory is ordered on the call's stream. Otherwise it has no data.
+LentWorkspace lend_workspace(const runtime::Target& target, DLDevice device, std::int64_t bytes);
 
 }  // namespace latentia::bindings

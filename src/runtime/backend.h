@@ -22,13 +22,17 @@ class Backend {
   virtual core::Device device(int index) const = 0;
   virtual std::string device_name(int index) const = 0;
   virtual std::span<const core::MlaKernel> mla_kernels() const = 0;
+  virtual std::span<const core::SparseMlaKernel> sparse_mla_kernels() const = 0;
 
   virtual bool is_capturing(const core::Launch& launch) const = 0;
   virtual void synchronize(const core::Launch& launch) const = 0;
 
-  // Allocates `scratch_bytes` as the launch's workspace, unless that is 0.
-  virtual void mla(const core::MlaKernel& kernel, const core::MlaProblem& problem, core::Launch launch,
-                   std::size_t scratch_bytes) const = 0;
+  // These allocate `scratch_bytes` as the launch's workspace, unless that is 0.
+  virtual void attend(const core::MlaKernel& kernel, const core::MlaProblem& problem, const core::Launch& launch,
+                      std::size_t scratch_bytes) const = 0;
+  virtual void attend(const core::SparseMlaKernel& kernel, const core::SparseMlaProblem& problem,
+                      const core::Launch& launch, std::size_t scratch_bytes) const = 0;
+
   virtual void merge(const core::MergeProblem& problem, const core::Launch& launch) const = 0;
   virtual void append(const core::SlotCopy& copy, const core::Launch& launch) const = 0;
   virtual void gather(const core::SlotCopy& copy, const core::Launch& launch) const = 0;

@@ -10,12 +10,25 @@
 namespace latentia::runtime {
 namespace {
 
+template <class Problem>
+void check_and_run(const core::Kernel<Problem>& kernel, const Problem& problem, core::Launch launch,
+                   std::size_t scratch_bytes) {
+  check_index_values(problem);
+  std::unique_ptr<std::byte[]> scratch;
+  if (scratch_bytes > 0) {
+    scratch = std::make_unique_for_overwrite<std::byte[]>(scratch_bytes);
+    launch.workspace = align_workspace(scratch.get());
+  }
+  kernel.run(problem, launch);
+}
+
 class CpuBackend final : public Backend {
  public:
   std::string_view name() const override { return "cpu"; }
   int device_count() const override { return 1; }
   core::Device device(int /*index*/) const override { return cpu::device(); }
   std::span<const core::MlaKernel> mla_kernels() const override { return cpu::mla_kernels(); }
+  std::span<const core::SparseMlaKernel> sparse_mla_kernels() const override { return cpu::sparse_mla_kernels(); }
 
   std::string device_name(int /*index*/) const override {
     std::ifstream info("/proc/cpuinfo");
@@ -28,15 +41,14 @@ class CpuBackend final : public Backend {
   bool is_capturing(const core::Launch& /*launch*/) const override { return false; }
   void synchronize(const core::Launch& /*launch*/) const override {}
 
-  void mla(const core::MlaKernel& kernel, const core::MlaProblem& problem, core::Launch launch,
-           std::size_t scratch_bytes) const override {
-    check_index_values(problem);
-    std::unique_ptr<std::byte[]> scratch;
-    if (scratch_bytes > 0) {
-      scratch = std::make_unique_for_overwrite<std::byte[]>(scratch_bytes);
-      launch.workspace = align_workspace(scratch.get());
-    }
-    kernel.run(problem, launch);
+  void attend(const core::MlaKernel& kernel, const core::MlaProblem& problem, const core::Launch& launch,
+              std::size_t scratch_bytes) const override {
+    check_and_run(kernel, problem, launch, scratch_bytes);
+  }
+
+  void attend(const core::SparseMlaKernel& kernel, const core::SparseMlaProblem& problem, const core::Launch& launch,
+              std::size_t scratch_bytes) const override {
+    check_and_run(kernel, problem, launch, scratch_bytes);
   }
 
   void merge(const core::MergeProblem& problem, const core::Launch& /*launch*/) const override { cpu::merge(problem); }

@@ -1,5 +1,5 @@
-#include <algorithm>
 #include <cstdlib>
+#include <initializer_list>
 #include <optional>
 #include <vector>
 
@@ -18,32 +18,83 @@ bool should_check_values(void* stream) {
   return setting != nullptr && std::string_view(setting) == "1" && !gpu::is_capturing(stream);
 }
 
-// Copies entries [first, end) to the host, and points `indices` at the copy for as long as the result lives.
-[[nodiscard]] std::vector<std::byte> move_to_host(core::Indices& indices, std::int64_t first, std::int64_t end,
-                                                  void* stream) {
-  if (!indices || end <= first) return {};
-  const std::int64_t entry_bytes = indices.is_64_bit ? 8 : 4;
-  std::vector<std::byte> copy((end - first) * entry_bytes);
-  gpu::copy_to_host(copy.data(), static_cast<const std::byte*>(indices.data) + first * entry_bytes, copy.size(),
-                    stream);
-  indices.data = copy.data() - first * entry_bytes;
-  return copy;
-}
+// Points index tensors at copies in host memory, which live as long as this does.
+class HostCopies {
+ public:
+  // A tensor's extent along one axis, and its stride in entries.
+  struct Axis {
+    std::int64_t extent = 0;
+    std::int64_t stride = 1;
+  };
+
+  explicit HostCopies(void* stream) : stream_(stream) {}
+
+  void move(core::Indices& indices, std::initializer_list<Axis> axes) {
+    if (!indices) return;
+    std::int64_t first = 0;
+    std::int64_t last = 0;
+    for (const Axis axis : axes) {
+      if (axis.extent == 0) return;
+      (axis.stride < 0 ? first : last) += (axis.extent - 1) * axis.stride;
+    }
+    const std::int64_t entry_bytes = indices.is_64_bit ? 8 : 4;
+    std::vector<std::byte>& copy = copies_.emplace_back((last - first + 1) * entry_bytes);
+    gpu::copy_to_host(copy.data(), static_cast<const std::byte*>(indices.data) + first * entry_bytes, copy.size(),
+                      stream_);
+    indices.data = copy.data() - first * entry_bytes;
+  }
+
+  void move(core::PageTable& table, int batch, int page_size) {
+    move(table.pages, {{batch, table.entries_per_request}, {core::ceil_div(table.capacity, page_size)}});
+  }
+
+ private:
+  void* stream_;
+  std::vector<std::vector<std::byte>> copies_;
+};
 
 void check_on_host(core::MlaProblem problem, void* stream) {
-  const std::int64_t last_row = (problem.batch - 1) * problem.page_table.entries_per_request;
-  const std::int64_t columns = core::ceil_div(problem.page_table.capacity, problem.cache.page_size);
-  const auto pages = move_to_host(problem.page_table.pages, std::min<std::int64_t>(last_row, 0),
-                                  std::max<std::int64_t>(last_row, 0) + columns, stream);
-  const auto lengths = move_to_host(problem.kv_lengths, 0, problem.batch, stream);
-  const auto starts = move_to_host(problem.kv_starts, 0, problem.batch, stream);
-  const auto offsets = move_to_host(problem.q_offsets, 0, std::int64_t{problem.batch} + 1, stream);
+  HostCopies host(stream);
+  host.move(problem.page_table, problem.batch, problem.cache.page_size);
+  host.move(problem.kv_lengths, {{problem.batch}});
+  host.move(problem.kv_starts, {{problem.batch}});
+  host.move(problem.q_offsets, {{std::int64_t{problem.batch} + 1}});
+  check_index_values(problem);
+}
+
+void check_on_host(core::SparseMlaProblem problem, void* stream) {
+  HostCopies host(stream);
+  host.move(problem.q_offsets, {{std::int64_t{problem.batch} + 1}});
+  const int q_len = problem.q_len.value();
+  const auto move = [&](core::QueryIndices& indices, int entries) {
+    host.move(indices.values,
+              {{problem.tokens / q_len, indices.request_stride}, {q_len, indices.token_stride}, {entries}});
+  };
+  for (core::KeyList& list : problem.lists) {
+    if (!list.page_table.pages) continue;
+    host.move(list.page_table, problem.batch, list.cache.page_size);
+    move(list.indices, list.top_k);
+    move(list.counts, 1);
+  }
   check_index_values(problem);
 }
 
 void check_on_host(core::SlotCopy copy, void* stream) {
-  const auto slots = move_to_host(copy.slots, 0, copy.tokens, stream);
+  HostCopies host(stream);
+  host.move(copy.slots, {{copy.tokens}});
   check_index_values(copy);
+}
+
+template <class Problem>
+void check_and_run(const core::Kernel<Problem>& kernel, const Problem& problem, core::Launch launch,
+                   std::size_t scratch_bytes) {
+  const gpu::DeviceScope scope(launch.device.index);
+  if (should_check_values(launch.stream)) check_on_host(problem, launch.stream);
+  std::optional<gpu::Scratch> scratch;
+  if (scratch_bytes > 0) {
+    launch.workspace = align_workspace(scratch.emplace(launch.device.index, scratch_bytes, launch.stream).data());
+  }
+  kernel.run(problem, launch);
 }
 
 class CudaBackend final : public Backend {
@@ -53,6 +104,7 @@ class CudaBackend final : public Backend {
   core::Device device(int index) const override { return gpu::device(index); }
   std::string device_name(int index) const override { return gpu::device_name(index); }
   std::span<const core::MlaKernel> mla_kernels() const override { return gpu::mla_kernels(); }
+  std::span<const core::SparseMlaKernel> sparse_mla_kernels() const override { return gpu::sparse_mla_kernels(); }
 
   bool is_capturing(const core::Launch& launch) const override { return gpu::is_capturing(launch.stream); }
 
@@ -61,15 +113,14 @@ class CudaBackend final : public Backend {
     gpu::synchronize(launch.stream);
   }
 
-  void mla(const core::MlaKernel& kernel, const core::MlaProblem& problem, core::Launch launch,
-           std::size_t scratch_bytes) const override {
-    const gpu::DeviceScope scope(launch.device.index);
-    if (should_check_values(launch.stream)) check_on_host(problem, launch.stream);
-    std::optional<gpu::Scratch> scratch;
-    if (scratch_bytes > 0) {
-      launch.workspace = align_workspace(scratch.emplace(launch.device.index, scratch_bytes, launch.stream).data());
-    }
-    kernel.run(problem, launch);
+  void attend(const core::MlaKernel& kernel, const core::MlaProblem& problem, const core::Launch& launch,
+              std::size_t scratch_bytes) const override {
+    check_and_run(kernel, problem, launch, scratch_bytes);
+  }
+
+  void attend(const core::SparseMlaKernel& kernel, const core::SparseMlaProblem& problem, const core::Launch& launch,
+              std::size_t scratch_bytes) const override {
+    check_and_run(kernel, problem, launch, scratch_bytes);
   }
 
   void merge(const core::MergeProblem& problem, const core::Launch& launch) const override {

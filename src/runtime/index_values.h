@@ -2,11 +2,14 @@
 #pragma once
 
 #include "core/problems.h"
+#include "core/sparse.h"
 
 namespace latentia::runtime {
 
 // A page id is only checked if some query sees a key of that page: engines free the pages behind a window.
 void check_index_values(const core::MlaProblem& problem);
+// Every index and count has a meaning, so this reads them only to find the page ids that they select.
+void check_index_values(const core::SparseMlaProblem& problem);
 void check_index_values(const core::SlotCopy& copy);
 
 }  // namespace latentia::runtime

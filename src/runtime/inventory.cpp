@@ -1,12 +1,13 @@
 #include "latentia/inventory.h"
 
 #include "runtime/backend.h"
+#include "runtime/selection.h"
 
 namespace latentia {
 namespace {
 
 // One DeepSeek-V3 token, which every kernel serves if it can run on the device at all.
-core::MlaProblem typical_problem() {
+core::MlaProblem typical_mla() {
   constexpr int kLatent = 512;
   constexpr int kRope = 64;
   constexpr int kHeads = 16;
@@ -26,11 +27,38 @@ core::MlaProblem typical_problem() {
   return problem;
 }
 
-bool runs_here(const core::MlaKernel& kernel, const runtime::Backend& backend) {
+// The same token, attending to the first page.
+core::SparseMlaProblem typical_sparse_mla() {
+  const core::MlaProblem dense = typical_mla();
+  core::SparseMlaProblem problem;
+  problem.q_latent = problem.q_rope = problem.results.out = dense.q_latent;
+  problem.lists[0].cache = dense.cache;
+  problem.lists[0].page_size = core::Divisor(dense.cache.page_size);
+  problem.lists[0].top_k = dense.cache.page_size;
+  problem.batch = problem.tokens = 1;
+  problem.heads = dense.heads;
+  return problem;
+}
+
+template <class Problem>
+bool runs_here(const core::Kernel<Problem>& kernel, const Problem& typical, const runtime::Backend& backend) {
   for (int index = 0; index < backend.device_count(); ++index) {
-    if (kernel.refusal(typical_problem(), backend.device(index)).empty()) return true;
+    if (kernel.refusal(typical, backend.device(index)).empty()) return true;
   }
   return false;
+}
+
+template <class Problem>
+void list_kernels(std::string_view operation, const Problem& typical, std::vector<KernelInfo>& found) {
+  for (const runtime::Backend* backend : runtime::compiled_backends()) {
+    for (const auto& kernel : runtime::kernels_for<Problem>(*backend)) {
+      found.push_back({.name = kernel.name,
+                       .operation = operation,
+                       .backend = backend->name(),
+                       .summary = kernel.summary,
+                       .available = runs_here(kernel, typical, *backend)});
+    }
+  }
 }
 
 }  // namespace
@@ -60,15 +88,8 @@ std::vector<DeviceInfo> devices() {
 
 std::vector<KernelInfo> kernels() {
   std::vector<KernelInfo> found;
-  for (const runtime::Backend* backend : runtime::compiled_backends()) {
-    for (const core::MlaKernel& kernel : backend->mla_kernels()) {
-      found.push_back({.name = kernel.name,
-                       .operation = "mla",
-                       .backend = backend->name(),
-                       .summary = kernel.summary,
-                       .available = runs_here(kernel, *backend)});
-    }
-  }
+  list_kernels("mla", typical_mla(), found);
+  list_kernels("sparse_mla", typical_sparse_mla(), found);
   return found;
 }
 

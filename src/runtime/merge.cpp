@@ -26,13 +26,14 @@ void merge(std::span<const Results> parts, const Results& results, const MergeOp
     checked[index] = {.out = runtime::checked_out(out, first),
                       .lse = runtime::checked_lse(Tensor({"lse", index}, parts[index].lse, first), first)};
   }
-  const core::MergeProblem problem{.parts = {checked.data(), parts.size()},
-                                   .part_dtype = first.float_dtype(),
-                                   .results = runtime::checked_results(results, options.sinks, first),
-                                   .batch = rank == 4 ? first.count(0) : 1,
-                                   .tokens = first.count(rank - 3),
-                                   .heads = first.count(rank - 2),
-                                   .width = first.count(rank - 1)};
+  const core::MergeProblem problem{
+      .parts = {checked.data(), parts.size()},
+      .part_dtype = first.float_dtype(),
+      .results = runtime::checked_results(runtime::Purpose::kRun, results, options.sinks, first),
+      .batch = rank == 4 ? first.count(0) : 1,
+      .tokens = first.count(rank - 3),
+      .heads = first.count(rank - 2),
+      .width = first.count(rank - 1)};
   runtime::require_countable_rows(first.name(), problem.batch, problem.tokens, problem.heads);
   if (problem.width == 0) runtime::reject(first.name(), " has shape ", first.shape(), "; its width must be at least 1");
   if (!first.empty()) target.backend->merge(problem, target.launch);

@@ -26,11 +26,18 @@ void set_out(core::Results& results, const DLTensor* given, const Tensor& model)
   out.require_no_self_overlap();
 }
 
-void set_lse(core::Results& results, const DLTensor* given, const Tensor& model) {
-  const Tensor lse({"lse"}, given, model);
-  results.lse = checked_lse(lse, model);
-  lse.require_no_self_overlap();
-  if (!lse.empty() && results.lse.data == results.out.data) reject("lse starts where out does; they must not overlap");
+void require_apart(const Tensor& tensor, const core::Rows& other, const char* other_name) {
+  if (!tensor.empty() && tensor.data() == other.data) {
+    reject(tensor.name(), " starts where ", other_name, " does; they must not overlap");
+  }
+}
+
+// One value for each row of the output.
+core::Rows checked_statistic(const Tensor& statistic, const core::Results& results, const Tensor& model) {
+  const core::Rows rows = checked_lse(statistic, model);
+  statistic.require_no_self_overlap();
+  require_apart(statistic, results.out, "out");
+  return rows;
 }
 
 core::Rows contiguous_rows(const Tensor& model, std::int64_t row_bytes) {
@@ -51,26 +58,27 @@ core::Rows checked_out(const Tensor& out, const Tensor& model) {
 
 core::Rows checked_lse(const Tensor& lse, const Tensor& model) {
   lse.require_shape(model.shape().without_last(), "the output's rows");
-  lse.require_dtype(core::Dtype::kFloat32, "every LSE");
+  lse.require_dtype(core::Dtype::kFloat32, "every LSE and logit");
   return lse.rows(row_axes(model));
 }
 
-core::Results checked_results(const Results& results, const Sinks& sinks, const Tensor& model) {
-  core::Results checked;
-  checked.sinks = checked_sinks(sinks, model);
-  set_out(checked, results.out, model);
-  set_lse(checked, results.lse, model);
+core::Results checked_results(Purpose purpose, const Results& results, const Sinks& sinks, const Tensor& model) {
+  core::Results checked{.dtype = model.float_dtype(), .sinks = checked_sinks(sinks, model)};
+  if (purpose == Purpose::kPlan && results.out == nullptr) {
+    checked.out = contiguous_rows(model, model.shape().last() * core::size_of(checked.dtype));
+  } else {
+    set_out(checked, results.out, model);
+  }
+  checked.lse = purpose == Purpose::kPlan && results.lse == nullptr
+                    ? contiguous_rows(model, sizeof(float))
+                    : checked_statistic(Tensor({"lse"}, results.lse, model), checked, model);
   return checked;
 }
 
-core::Results assumed_results(const Results& results, const Sinks& sinks, const Tensor& model) {
-  core::Results assumed{.out = contiguous_rows(model, model.shape().last() * core::size_of(model.float_dtype())),
-                        .lse = contiguous_rows(model, sizeof(float)),
-                        .dtype = model.float_dtype(),
-                        .sinks = checked_sinks(sinks, model)};
-  if (results.out != nullptr) set_out(assumed, results.out, model);
-  if (results.lse != nullptr) set_lse(assumed, results.lse, model);
-  return assumed;
+void set_max_logits(core::Results& results, const DLTensor* given, const Tensor& model) {
+  const Tensor max_logits({"max_logits"}, given, model);
+  results.max_logits = checked_statistic(max_logits, results, model);
+  require_apart(max_logits, results.lse, "lse");
 }
 
 }  // namespace latentia::runtime

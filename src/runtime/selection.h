@@ -1,22 +1,81 @@
 // Chooses a kernel from a back end's list.
 #pragma once
 
+#include <optional>
+#include <span>
+#include <string>
 #include <string_view>
+#include <type_traits>
 
 #include "core/kernel.h"
+#include "latentia/mla.h"
 #include "runtime/backend.h"
+#include "runtime/errors.h"
 
 namespace latentia::runtime {
 
-inline bool has_rows(const core::MlaProblem& problem) {
+template <class Problem>
+bool has_rows(const Problem& problem) {
   return problem.batch > 0 && problem.tokens > 0 && problem.heads > 0;
 }
 
+template <class Problem>
+std::span<const core::Kernel<Problem>> kernels_for(const Backend& backend) {
+  if constexpr (std::is_same_v<Problem, core::MlaProblem>) {
+    return backend.mla_kernels();
+  } else {
+    return backend.sparse_mla_kernels();
+  }
+}
+
 // The one that expects to be fastest. If none serves the problem, the error gives each one's reason.
-const core::MlaKernel& best_kernel(const core::MlaProblem& problem, const Target& target);
+template <class Problem>
+const core::Kernel<Problem>& best_kernel(const Problem& problem, const Target& target) {
+  const core::Device& device = target.launch.device;
+  const auto kernels = kernels_for<Problem>(*target.backend);
+  const core::Kernel<Problem>* best = nullptr;
+  float best_us = core::kInf;
+  for (const auto& kernel : kernels) {
+    if (!kernel.refusal(problem, device).empty()) continue;
+    if (!has_rows(problem)) return kernel;
+    const float us = kernel.estimated_us(problem, device);
+    if (best == nullptr || us < best_us) {
+      best = &kernel;
+      best_us = us;
+    }
+  }
+  if (best != nullptr) return *best;
+
+  std::string reasons;
+  for (const auto& kernel : kernels) reasons += concatenate("\n  ", kernel.name, ": ", kernel.refusal(problem, device));
+  refuse("no ", target.backend->name(), " kernel serves this call:", reasons);
+}
 
 // `argument` is where the caller gave the name.
-const core::MlaKernel& named_kernel(std::string_view name, const char* argument, const core::MlaProblem& problem,
-                                    const Target& target);
+template <class Problem>
+const core::Kernel<Problem>& named_kernel(std::string_view name, const char* argument, const Problem& problem,
+                                          const Target& target) {
+  const auto kernels = kernels_for<Problem>(*target.backend);
+  for (const auto& kernel : kernels) {
+    if (kernel.name != name) continue;
+    const std::string reason = kernel.refusal(problem, target.launch.device);
+    if (!reason.empty()) refuse(argument, " is '", name, "', which does not serve this call: ", reason);
+    return kernel;
+  }
+
+  std::string names;
+  for (const auto& kernel : kernels) names += concatenate(names.empty() ? "" : ", ", kernel.name);
+  reject(argument, " is '", name, "'; for ", target.backend->name(), " tensors it must be one of ", names);
+}
+
+template <class Problem>
+const core::Kernel<Problem>& chosen_kernel(std::optional<std::string_view> forced, const MlaPlan* plan,
+                                           const Problem& problem, const Target& target) {
+  if (plan == nullptr) return forced ? named_kernel(*forced, "kernel", problem, target) : best_kernel(problem, target);
+  if (forced && *forced != plan->kernel) {
+    reject("kernel is '", *forced, "' and plan.kernel is '", plan->kernel, "'; they must agree");
+  }
+  return named_kernel(plan->kernel, "plan.kernel", problem, target);
+}
 
 }  // namespace latentia::runtime

@@ -1,6 +1,7 @@
 #include "runtime/tensor.h"
 
 #include <cstdlib>
+#include <limits>
 #include <ostream>
 #include <string>
 
@@ -11,13 +12,6 @@ namespace {
 
 bool is(DLDataType dtype, DLDataTypeCode code, int bits) {
   return dtype.code == code && dtype.bits == bits && dtype.lanes == 1;
-}
-
-std::string describe(DLDataType dtype) {
-  constexpr std::array kFamilies = {"int", "uint", "float", "handle", "bfloat", "complex", "bool"};
-  const char* family = dtype.code < kFamilies.size() ? kFamilies[dtype.code] : "float";
-  if (dtype.code == kDLBool) return family;
-  return concatenate(family, int{dtype.bits}, dtype.lanes == 1 ? "" : concatenate('x', dtype.lanes));
 }
 
 Place place_of(Name name, DLDevice device) {
@@ -47,7 +41,7 @@ std::ostream& operator<<(std::ostream& stream, Place place) {
 
 std::ostream& operator<<(std::ostream& stream, Name name) {
   if (name.part >= 0) stream << "parts[" << name.part << "].";
-  return stream << name.text;
+  return stream << name.owner << name.text;
 }
 
 std::string_view name_of(core::Dtype dtype) {
@@ -57,8 +51,8 @@ std::string_view name_of(core::Dtype dtype) {
 
 Tensor::Tensor(Name name, const DLTensor* tensor) : name_(name) {
   if (tensor == nullptr) reject(name, " is missing; it must be a tensor");
-  if (tensor->ndim < 1 || tensor->ndim > kMaxRank) {
-    reject(name, " has ", tensor->ndim, " dimensions; tensors have 1 to ", kMaxRank);
+  if (tensor->ndim < 0 || tensor->ndim > kMaxRank) {
+    reject(name, " has ", tensor->ndim, " dimensions; tensors have at most ", kMaxRank);
   }
   place_ = place_of(name, tensor->device);
   dtype_ = tensor->dtype;
@@ -93,6 +87,17 @@ Tensor::Tensor(Name name, const DLTensor* tensor, const Tensor& first) : Tensor(
   }
 }
 
+bool Tensor::holds_one_value() const {
+  return std::all_of(shape_.values.begin(), shape_.values.begin() + shape_.rank,
+                     [](std::int64_t extent) { return extent == 1; });
+}
+
+Tensor Tensor::with_width(std::int64_t width) const {
+  Tensor model = *this;
+  model.shape_ = shape_.with_last(width);
+  return model;
+}
+
 void Tensor::require_rank(int rank, const char* layout) const {
   if (shape_.rank != rank) reject(name_, " has shape ", shape_, "; it must be ", layout);
 }
@@ -103,12 +108,12 @@ void Tensor::require_shape(const Extents& shape, const char* source) const {
 
 void Tensor::require_dtype(core::Dtype dtype, const char* source) const {
   if (float_dtype() != dtype) {
-    reject(name_, " has dtype ", describe(dtype_), "; it must be ", name_of(dtype), ", like ", source);
+    reject(name_, " has dtype ", dtype_name(), "; it must be ", name_of(dtype), ", like ", source);
   }
 }
 
 void Tensor::require_bytes() const {
-  if (!is(dtype_, kDLUInt, 8)) reject(name_, " has dtype ", describe(dtype_), "; it must be uint8");
+  if (!is(dtype_, kDLUInt, 8)) reject(name_, " has dtype ", dtype_name(), "; it must be uint8");
 }
 
 void Tensor::require_contiguous_rows() const {
@@ -138,20 +143,36 @@ int Tensor::count(int axis, std::int64_t limit) const {
   return static_cast<int>(shape_[axis]);
 }
 
+std::string Tensor::dtype_name() const {
+  constexpr std::array kFamilies = {"int", "uint", "float", "handle", "bfloat", "complex", "bool"};
+  const char* family = dtype_.code < kFamilies.size() ? kFamilies[dtype_.code] : "float";
+  if (dtype_.code == kDLBool) return family;
+  return concatenate(family, int{dtype_.bits}, dtype_.lanes == 1 ? "" : concatenate('x', dtype_.lanes));
+}
+
+bool Tensor::holds_codes() const {
+  return is(dtype_, kDLUInt, 8) || is(dtype_, kDLInt, 8) || is(dtype_, kDLFloat8_e4m3fn, 8);
+}
+
 core::Dtype Tensor::float_dtype() const {
   if (is(dtype_, kDLBfloat, 16)) return core::Dtype::kBfloat16;
   if (is(dtype_, kDLFloat, 16)) return core::Dtype::kFloat16;
   if (is(dtype_, kDLFloat, 32)) return core::Dtype::kFloat32;
-  reject(name_, " has dtype ", describe(dtype_), "; it must be bfloat16, float16 or float32");
+  reject(name_, " has dtype ", dtype_name(), "; it must be bfloat16, float16 or float32");
+}
+
+core::Indices Tensor::strided_indices() const {
+  const bool is_64_bit = is(dtype_, kDLInt, 64);
+  if (!is_64_bit && !is(dtype_, kDLInt, 32)) {
+    reject(name_, " has dtype ", dtype_name(), "; it must be int32 or int64");
+  }
+  return {.data = data_, .is_64_bit = is_64_bit};
 }
 
 core::Indices Tensor::indices() const {
-  const bool is_64_bit = is(dtype_, kDLInt, 64);
-  if (!is_64_bit && !is(dtype_, kDLInt, 32)) {
-    reject(name_, " has dtype ", describe(dtype_), "; it must be int32 or int64");
-  }
+  const core::Indices values = strided_indices();
   require_contiguous_rows();
-  return {.data = data_, .is_64_bit = is_64_bit};
+  return values;
 }
 
 core::Rows Tensor::rows(int axes) const {
@@ -159,6 +180,12 @@ core::Rows Tensor::rows(int axes) const {
           .request_stride = axes == 3 ? stride(0) : 0,
           .token_stride = stride(axes - 2),
           .head_stride = stride(axes - 1)};
+}
+
+float checked_scale(Name name, double scale) {
+  using Limits = std::numeric_limits<float>;
+  if (scale >= Limits::min() && scale <= Limits::max()) return static_cast<float>(scale);
+  reject(name, " is ", scale, "; it must be positive and finite as a float32");
 }
 
 void require_countable_rows(Name name, int batch, int tokens, int heads) {

@@ -9,6 +9,7 @@
 #include <cstdint>
 #include <initializer_list>
 #include <iosfwd>
+#include <string>
 #include <string_view>
 
 #include "core/arrays.h"
@@ -52,11 +53,16 @@ struct Place {
   bool operator==(const Place&) const = default;
 };
 
-// "q_latent", or "parts[2].out".
+// "q_latent", "parts[2].out" or "extra.indices".
 struct Name {
   const char* text = "";
   int part = -1;
+  const char* owner = "";
+
+  constexpr Name within(const char* prefix) const { return {.text = text, .part = part, .owner = prefix}; }
 };
+
+inline constexpr const char* kExtra = "extra.";  // the owner of the arguments of sparse_mla's second list
 
 std::ostream& operator<<(std::ostream& stream, const Extents& extents);
 std::ostream& operator<<(std::ostream& stream, Place place);
@@ -75,8 +81,13 @@ class Tensor {
   std::byte* data() const { return data_; }
   const Extents& shape() const { return shape_; }
   bool empty() const { return empty_; }
-  // In bytes. An axis that is never stepped along reports the stride it would have if it were packed.
-  std::int64_t stride(int axis) const { return strides_[axis] * element_bytes_; }
+  bool holds_one_value() const;
+  // In elements. An axis that is never stepped along reports the stride it would have if it were packed.
+  std::int64_t step(int axis) const { return strides_[axis]; }
+  // The same in bytes.
+  std::int64_t stride(int axis) const { return step(axis) * element_bytes_; }
+  // A model for tensors that differ from this one in their last dimension. It describes no memory.
+  Tensor with_width(std::int64_t width) const;
 
   // `layout` and `source` finish the message, as in "[batch, tokens]" and "q_latent and the cache".
   void require_rank(int rank, const char* layout) const;
@@ -88,8 +99,11 @@ class Tensor {
   // The extent of an axis that kernels count in an int.
   int count(int axis, std::int64_t limit = INT32_MAX) const;
 
+  std::string dtype_name() const;
+  bool holds_codes() const;  // uint8, int8 or float8_e4m3fn
   core::Dtype float_dtype() const;
-  core::Indices indices() const;
+  core::Indices strided_indices() const;
+  core::Indices indices() const;  // contiguous along the last axis
   // The first `axes` axes as [request, token, head], or as [token, head] when there are two.
   core::Rows rows(int axes) const;
 
@@ -103,6 +117,9 @@ class Tensor {
   Extents shape_;
   Extents strides_;  // in elements
 };
+
+// Rejects a number that is not positive, normal and finite in fp32.
+float checked_scale(Name name, double scale);
 
 // Rejects more rows than kernels can number.
 void require_countable_rows(Name name, int batch, int tokens, int heads);

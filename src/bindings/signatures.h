@@ -1,0 +1,30 @@
+// The arguments of the attention operators, and of a cache, in the order in which Python passes them.
+#pragma once
+
+#include "bindings/arguments.h"
+#include "latentia/cache.h"
+#include "latentia/mla.h"
+#include "latentia/sparse_mla.h"
+
+namespace latentia::bindings {
+
+LatentCache read_cache(Arguments& arguments);
+
+// The output and the stream come first, then the other options, then the tensors, which Python converts as one run.
+// `options` points into the object, so it cannot be copied.
+template <class Inputs, class Options>
+struct Signature {
+  Inputs inputs;
+  Results results;
+  Options options;
+  MlaPlan plan;
+
+  explicit Signature(Arguments& arguments);
+  Signature(const Signature&) = delete;
+  Signature& operator=(const Signature&) = delete;
+};
+
+using MlaSignature = Signature<MlaInputs, MlaOptions>;
+using SparseMlaSignature = Signature<SparseMlaInputs, SparseMlaOptions>;
+
+}  // namespace latentia::bindings

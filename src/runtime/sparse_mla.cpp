@@ -1,0 +1,120 @@
+#include "latentia/sparse_mla.h"
+
+#include <algorithm>
+
+#include "runtime/cache.h"
+#include "runtime/errors.h"
+#include "runtime/operators.h"
+
+namespace latentia {
+namespace runtime {
+namespace {
+
+void set_batch(core::SparseMlaProblem& problem, const DLTensor* q_offsets, const Tensor& q) {
+  const bool is_packed = q.shape().rank == 3;
+  if (!is_packed) q.require_rank(4, "[batch, tokens, heads, latent_dim] or [tokens, heads, latent_dim]");
+  const int requests = is_packed ? 1 : q.count(0);
+  const int q_len = q.count(is_packed ? 0 : 1);
+  require_countable_rows(q.name(), requests, q_len, std::max(q.count(q.shape().rank - 2), 1));
+  problem.batch = requests;
+  problem.tokens = requests * q_len;
+  problem.q_len = core::Divisor(std::max(q_len, 1));
+  if (q_offsets == nullptr) return;
+  const Offsets offsets = checked_offsets(q_offsets, q);
+  problem.q_offsets = offsets.values;
+  problem.batch = offsets.batch;
+}
+
+core::QueryIndices checked_indices(const Tensor& indices, const Tensor& q) {
+  const bool is_packed = q.shape().rank == 3;
+  indices.require_rank(is_packed ? 2 : 3, is_packed ? "[tokens, top_k]" : "[batch, tokens, top_k]");
+  indices.require_shape(q.shape().without_last().with_last(indices.shape().last()), "the tokens of q_latent");
+  return {.values = indices.indices(),
+          .request_stride = is_packed ? 0 : indices.step(0),
+          .token_stride = indices.step(is_packed ? 0 : 1)};
+}
+
+core::QueryIndices checked_counts(const Tensor& counts, const Tensor& q) {
+  const Extents tokens = q.shape().without_last().without_last();
+  const bool is_packed = tokens.rank == 1;
+  if (!is_packed && counts.shape().rank == 1) {
+    counts.require_shape({tokens[0]}, batch_source(false));
+    return {.values = counts.strided_indices(), .request_stride = counts.step(0)};
+  }
+  counts.require_shape(tokens, "the tokens of q_latent");
+  return {.values = counts.strided_indices(),
+          .request_stride = is_packed ? 0 : counts.step(0),
+          .token_stride = counts.step(tokens.rank - 1)};
+}
+
+// `owner` starts the names of the list's arguments.
+core::KeyList checked_list(const SparseKeys& keys, const char* owner, const core::SparseMlaProblem& problem,
+                           const Tensor& q) {
+  const Tensor data(kCacheData.within(owner), keys.cache.data, q);
+  core::KeyList list;
+  list.cache = checked_cache(keys.cache, data);
+  if (list.cache.slots() > INT32_MAX) {
+    reject(data.name(), " has shape ", data.shape(), "; sparse_mla takes at most ", INT32_MAX, " slots");
+  }
+  list.page_size = core::Divisor(list.cache.page_size);
+
+  const Tensor indices(Name{"indices"}.within(owner), keys.indices, q);
+  list.indices = checked_indices(indices, q);
+  list.top_k = indices.count(indices.shape().rank - 1, core::kMaxTokens);
+  if (keys.counts != nullptr) list.counts = checked_counts(Tensor(Name{"counts"}.within(owner), keys.counts, q), q);
+
+  if (keys.page_table == nullptr) return list;
+  const Tensor table(Name{"page_table"}.within(owner), keys.page_table, q);
+  const bool has_offsets = static_cast<bool>(problem.q_offsets);
+  if (q.shape().rank == 3 && !has_offsets) {
+    reject("q_offsets is missing; packed queries need it to find their rows of ", table.name());
+  }
+  list.page_table = checked_page_table(table, problem.batch, has_offsets, list.cache.page_size);
+  // A table without entries has no memory either, so a kernel would take it for absent and the positions for slots.
+  if (table.empty()) list.top_k = 0;
+  return list;
+}
+
+void require_alike(const core::PagedCache& extra, const core::PagedCache& cache) {
+  if (format_name(extra) != format_name(cache) || extra.latent.width != cache.latent.width ||
+      extra.rope.width != cache.rope.width) {
+    const auto describe = [](const core::PagedCache& paged) {
+      return concatenate(format_name(paged), ", ", paged.latent.width, " + ", paged.rope.width, " wide");
+    };
+    reject(kExtra, "cache is ", describe(extra), ", and cache is ", describe(cache),
+           "; they must have the same format and widths");
+  }
+}
+
+}  // namespace
+
+AttentionCall<core::SparseMlaProblem> checked_call(Purpose purpose, const SparseMlaInputs& inputs,
+                                                   const Results& results, const SparseMlaOptions& options) {
+  const Tensor q(kQLatent, inputs.q_latent);
+  const Target target = target_of(q, options.stream);
+  core::SparseMlaProblem problem;
+  set_batch(problem, inputs.q_offsets, q);
+  problem.lists[0] = checked_list(inputs.keys, "", problem, q);
+  if (inputs.extra) {
+    problem.lists[1] = checked_list(*inputs.extra, kExtra, problem, q);
+    require_alike(problem.lists[1].cache, problem.cache());
+  }
+  set_queries(problem, checked_queries(q, inputs.q_rope, problem.cache()));
+
+  const Tensor model = q.with_width(problem.cache().value_width());
+  problem.results = checked_results(purpose, results, options.sinks, model);
+  if (options.max_logits != nullptr) set_max_logits(problem.results, options.max_logits, model);
+  return {purpose, target, problem, q, options};
+}
+
+}  // namespace runtime
+
+MlaPlan plan_sparse_mla(const SparseMlaInputs& inputs, const Results& results, const SparseMlaOptions& options) {
+  return runtime::checked_call(runtime::Purpose::kPlan, inputs, results, options).plan();
+}
+
+void sparse_mla(const SparseMlaInputs& inputs, const Results& results, const SparseMlaOptions& options) {
+  runtime::checked_call(runtime::Purpose::kRun, inputs, results, options).run();
+}
+
+}  // namespace latentia
