@@ -1,11 +1,10 @@
 """Decodes a few tokens of one DeepSeek-V3-shaped attention layer over a paged cache, with random weights and inputs."""
 
-import importlib.util
 import time
 from typing import Any
 
-import ml_dtypes
 import numpy as np
+from arrays import bf16, device, normal, rng, synchronize, to_device, to_host
 
 import latentia as lt
 from latentia import reference
@@ -15,33 +14,6 @@ SCALE = 0.135234  # the model's: 192 ** -0.5 for its unabsorbed heads, times its
 PROMPT_LENGTHS = [4000, 1500, 700, 64]
 PAGE_SIZE, PAGES_PER_REQUEST = 64, 64
 STEPS, TIMED_CALLS = 4, 20
-
-# Latentia takes any DLPack tensor. Here they are PyTorch's on a GPU and NumPy's on the CPU.
-cpu, *gpus = lt.devices()
-on_gpu = bool(gpus and importlib.util.find_spec("torch"))
-if on_gpu:
-    import torch
-elif gpus:
-    print("Install PyTorch to run this example on the GPU.")
-rng = np.random.default_rng(0)
-
-
-def to_device(array: Any) -> Any:
-    return torch.from_numpy(array).cuda() if on_gpu else array
-
-
-def to_host(tensor: Any) -> Any:
-    if on_gpu and tensor.dtype == torch.bfloat16:
-        return tensor.cpu().view(torch.int16).numpy().view(ml_dtypes.bfloat16)
-    return tensor.cpu().numpy() if on_gpu else tensor
-
-
-def bf16(tensor: Any) -> Any:
-    return tensor.bfloat16() if on_gpu else tensor.astype(ml_dtypes.bfloat16)
-
-
-def normal(*shape: int) -> Any:
-    return to_device(rng.standard_normal(shape, np.float32))
 
 
 def main() -> None:
@@ -61,7 +33,7 @@ def main() -> None:
         append(request, np.arange(length))
     lengths = np.array(PROMPT_LENGTHS, np.int32)
 
-    print(f"{HEADS} heads, prompts of {PROMPT_LENGTHS} tokens, on {(gpus[0] if on_gpu else cpu).name}")
+    print(f"{HEADS} heads, prompts of {PROMPT_LENGTHS} tokens, on {device.name}")
     for step in range(1, STEPS + 1):
         append(np.arange(batch), lengths)
         lengths = lengths + 1  # a length counts the query's own token
@@ -81,8 +53,7 @@ def main() -> None:
     start = time.perf_counter()
     for _ in range(TIMED_CALLS):
         lt.mla(*arguments, scale=SCALE, out=out, lse=lse)
-    if on_gpu:
-        torch.cuda.synchronize()
+    synchronize()
     seconds = (time.perf_counter() - start) / TIMED_CALLS
     flops = 2 * HEADS * int(lengths.sum()) * (2 * LATENT_DIM + ROPE_DIM)
     kernel = lt.plan_mla(*arguments, scale=SCALE).kernel

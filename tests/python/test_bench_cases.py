@@ -5,11 +5,15 @@ import json
 import numpy as np
 import pytest
 
-from latentia.bench.cases import CPU_CASES, GPU_CASES, CaseError, MlaShape, Result, read_cases
-from latentia.bench.workload import buffer_sets, sampled_requests, shuffled_page_table
+from latentia.bench.cases import CPU_CASES, GPU_CASES, Result, read_cases
+from latentia.bench.dense import shuffled_page_table
+from latentia.bench.shapes import CaseError, MlaShape, SparseDecodeShape, SparsePrefillShape
+from latentia.bench.workload import buffer_sets, sampled
 
 LINE = {"op": "mla_decode", "heads": 2, "batch": 3, "kv_len": 40}
 TEXT = json.dumps(LINE)
+PREFILL = {"op": "mla_sparse_prefill", "batch": None, "q_len": 5, "topk": 8}
+DECODE = {"op": "mla_sparse_decode", "kv_len": None, "topk": 8}
 
 
 @pytest.fixture
@@ -25,6 +29,7 @@ def read(tmp_path):
 def test_the_shipped_lists_load():
     groups = [case.group for case in read_cases(GPU_CASES) if case.shape]
     assert (groups.count("dense_small"), groups.count("dense_large")) == (5, 13)
+    assert (groups.count("sparse_few_heads"), groups.count("sparse_many_heads")) == (8, 7)
     assert {case.shape.heads for case in read_cases(CPU_CASES)} == {16, 128}
 
 
@@ -62,11 +67,26 @@ def test_a_file_reads_the_same_however_it_was_saved(read, text):
         ({"peer_us": float("nan")}, '"peer_us" is NaN'),
         ({"measured_us": {"fa3": "fast"}}, '"measured_us" is'),
         ({"q_len": 30, "lengths": "skewed"}, "a request has only 21 tokens"),
+        ({"topk": 8}, 'unknown key "topk"; the keys of mla_decode'),
+        (DECODE | {"kv_len": 40}, 'unknown key "kv_len"; the keys of mla_sparse_decode are .*slots'),
+        (DECODE | {"topk": None}, '"topk" is missing'),
+        (DECODE | {"layout": "fp8"}, '"layout" is "fp8"'),
+        (DECODE | {"layout": "fp8_584", "scales": "arbitrary"}, "the layout is fp8_584"),
+        (DECODE | {"scale_block": 128}, "the layout is bf16"),
+        (DECODE | {"layout": "fp8_640", "scale_block": 100}, '"scale_block" is 100'),
+        (PREFILL | {"batch": 2}, 'unknown key "batch"'),
+        (PREFILL | {"kv_len": None}, '"kv_len" is missing'),
     ],
 )
 def test_a_bad_line_is_named_with_its_cause(read, line, cause):
     with pytest.raises(CaseError, match=rf"mine\.jsonl, line 3: .*{cause}"):
         read(f"{TEXT}\n\n{line if isinstance(line, str) else json.dumps(LINE | line)}\n")
+
+
+def test_sparse_lines_give_their_pools(read):
+    decode, prefill = (case.shape for case in read(f"{json.dumps(LINE | DECODE)}\n{json.dumps(LINE | PREFILL)}"))
+    assert (decode, decode.pool_slots) == (SparseDecodeShape(heads=2, batch=3, topk=8), 2**21)
+    assert (prefill, prefill.pool_slots) == (SparsePrefillShape(heads=2, q_len=5, kv_len=40, topk=8), 40)
 
 
 def test_an_unusable_file_is_named_with_its_cause(read, tmp_path):
@@ -97,6 +117,14 @@ def test_traffic_and_arithmetic_count_visible_keys_only():
     assert windowed.bytes_moved() == 2 * 3 * (11 * 576 + 2 * 4 * (576 + 512))
 
 
+def test_sparse_traffic_and_arithmetic_count_every_entry_of_both_lists():
+    two_lists = SparseDecodeShape(heads=4, batch=3, q_len=2, topk=10, extra_topk=30, layout="fp8_584")
+    assert two_lists.flops() == 2 * 6 * 4 * 40 * (512 + 512)
+    assert two_lists.bytes_moved() == 6 * (40 * 584 + 2 * 4 * (512 + 512))
+    block_scales = SparsePrefillShape(heads=4, q_len=6, kv_len=20, topk=10, layout="fp8_640", scale_block=64)
+    assert block_scales.bytes_moved() == 6 * (10 * (640 + 8 * 4) + 2 * 4 * (576 + 512))
+
+
 @pytest.mark.parametrize(("batch", "kv_len", "sets"), [(1, 16, 256), (1, 4096, 57), (128, 4096, 2)])
 def test_buffer_sets_outgrow_the_caches(batch, kv_len, sets):
     assert buffer_sets(MlaShape(heads=16, batch=batch, kv_len=kv_len)) == sets
@@ -110,5 +138,5 @@ def test_visible_pages_are_distinct_and_shuffled():
 
 
 def test_the_checked_sample_shrinks_as_requests_grow():
-    assert list(sampled_requests(MlaShape(heads=1, batch=64, kv_len=1000))) == [0, 8, 32, 63]
-    assert list(sampled_requests(MlaShape(heads=1, batch=64, kv_len=100_000))) == [63]
+    assert list(sampled([1000] * 64)) == [0, 8, 32, 63]
+    assert list(sampled([100_000] * 64)) == [63]

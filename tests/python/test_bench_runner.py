@@ -2,15 +2,19 @@
 
 import dataclasses
 
+import ml_dtypes
 import numpy as np
 import pytest
 
 import latentia as lt
-from latentia.bench.cases import RECORDED_DEVICE, Case, MlaShape, Result
-from latentia.bench.machines import Cpu, Timing
+from latentia import reference
+from latentia.bench.cases import RECORDED_DEVICE, Case, Result
+from latentia.bench.machines import Cpu, Gpu, Timing
 from latentia.bench.peers import Peer, installed_peers
-from latentia.bench.runner import Options, run_case, with_best_peer
-from latentia.bench.workload import Contender, Workload
+from latentia.bench.pool import DISTINCT_TOKENS
+from latentia.bench.runner import Options, new_workload, run_case, with_best_peer
+from latentia.bench.shapes import MlaShape, SparseDecodeShape, SparsePrefillShape
+from latentia.bench.workload import Contender
 
 SHAPE = MlaShape(heads=3, batch=3, kv_len=70)
 SHAPES = {
@@ -18,6 +22,17 @@ SHAPES = {
     "skewed window": dataclasses.replace(SHAPE, q_len=3, lengths="skewed", window=50, page_size=7, dtype="fp16"),
     "no rotary part": dataclasses.replace(SHAPE, heads=40, q_len=2, latent_dim=256, rope_dim=0),
 }
+SPARSE = SparseDecodeShape(heads=3, batch=3, q_len=2, topk=50, slots=1000)
+SPARSE_SHAPES = {
+    "bf16": SPARSE,
+    "bf16, two lists": dataclasses.replace(SPARSE, extra_topk=9, page_size=1),
+    "fp8_656": dataclasses.replace(SPARSE, layout="fp8_656", scales="arbitrary"),
+    "fp8_584": dataclasses.replace(SPARSE, layout="fp8_584", heads=40, extra_topk=70, extra_page_size=2),
+    "fp8_640": dataclasses.replace(SPARSE, layout="fp8_640", scales="arbitrary", extra_topk=5),
+    "fp8_640, block scales": dataclasses.replace(SPARSE, layout="fp8_640", scale_block=64, page_size=7),
+    "prefill": SparsePrefillShape(heads=3, q_len=19, kv_len=60, topk=20, layout="fp8_656"),
+}
+EVERY_SHAPE = SHAPES | SPARSE_SHAPES
 
 
 class UntimedCpu(Cpu):
@@ -30,75 +45,137 @@ class UntimedCpu(Cpu):
 
     def time(self, contenders):
         self.timed += len(contenders)
-        return [Timing(rank, calls[-1]()) for rank, calls in enumerate(contenders, start=1)]
+        return [Timing(rank, len(calls) - 1, calls[-1]()) for rank, calls in enumerate(contenders, start=1)]
+
+
+@pytest.fixture(params=["NumPy", "PyTorch"])
+def machine(request, monkeypatch):
+    """The second makes its tensors as for a GPU, but in the host's memory."""
+    if request.param == "NumPy":
+        return UntimedCpu()
+    torch = pytest.importorskip("torch")
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.cuda, "is_available", lambda: True)
+        patch.setattr(torch.cuda, "set_device", lambda _: None)
+        machine = Gpu("test CPU", 0)
+    monkeypatch.setattr(machine, "_device", torch.device("cpu"))
+    monkeypatch.setattr(machine, "time", UntimedCpu().time)
+    return machine
 
 
 def case_of(shape=SHAPE, **recorded_us):
     return Case(line={}, group="test", op="mla_decode", shape=shape, recorded_us=recorded_us)
 
 
-def spoil_mla(monkeypatch, spoil, *, from_call=1):
-    correct_mla, calls = lt.mla, []
+def spoil_operator(monkeypatch, shape, spoil, *, from_call=1):
+    correct, calls = getattr(lt, shape.operator), []
 
-    def mla(*arguments, **options):
-        calls.append(correct_mla(*arguments, **options))
+    def spoiled(**arguments):
+        calls.append(correct(**arguments))
         if len(calls) >= from_call:
             spoil(*calls[-1])
         return calls[-1]
 
-    monkeypatch.setattr(lt, "mla", mla)
+    monkeypatch.setattr(lt, shape.operator, spoiled)
 
 
-@pytest.mark.parametrize("shape", SHAPES.values(), ids=SHAPES)
-def test_a_right_result_is_timed(shape):
-    result = run_case(case_of(shape), UntimedCpu(), [], Options())
+@pytest.mark.parametrize("shape", EVERY_SHAPE.values(), ids=EVERY_SHAPE)
+def test_a_right_result_is_timed(shape, machine):
+    result = run_case(case_of(shape), machine, [], Options())
     assert result == Result(us=1, kernel=result.kernel, device="test CPU")
-    assert result.kernel in [kernel.name for kernel in lt.kernels()]
+    assert result.kernel in [kernel.name for kernel in lt.kernels() if kernel.operator == shape.operator]
 
 
+@pytest.mark.parametrize("shape", [SHAPE, SPARSE], ids=["dense", "sparse"])
 @pytest.mark.parametrize(
     "spoil",
     [lambda out, _: out[-1].fill(0), lambda _, lse: lse.fill(0), lambda out, _: out[2, 0, 1].fill(np.nan)],
     ids=["output", "lse", "NaN outside the sample"],
 )
-def test_a_wrong_result_is_never_timed(monkeypatch, spoil):
-    spoil_mla(monkeypatch, spoil)
+def test_a_wrong_result_is_never_timed(monkeypatch, spoil, shape):
+    spoil_operator(monkeypatch, shape, spoil)
     machine = UntimedCpu()
-    result = run_case(case_of(dataclasses.replace(SHAPE, batch=8)), machine, [], Options())
+    result = run_case(case_of(dataclasses.replace(shape, batch=8)), machine, [], Options())
     assert result.error
     assert (result.us, machine.timed) == (None, 0)
 
 
-def test_a_result_that_goes_wrong_while_timed_gets_no_time(monkeypatch):
-    spoil_mla(monkeypatch, lambda out, _: out.fill(0), from_call=2)
-    result = run_case(case_of(), UntimedCpu(), [], Options())
+@pytest.mark.parametrize("shape", [SHAPE, SPARSE], ids=["dense", "sparse"])
+def test_a_result_that_goes_wrong_while_timed_gets_no_time(monkeypatch, shape):
+    spoil_operator(monkeypatch, shape, lambda out, _: out.fill(0), from_call=2)
+    result = run_case(case_of(shape), UntimedCpu(), [], Options())
     assert "differs from the reference" in result.error
     assert result.us is None
 
 
+def test_decode_lists_are_new_for_each_call_and_token_and_a_prefill_has_one_set():
+    work = new_workload(SPARSE, UntimedCpu())
+    lists = np.reshape(work.lists, (-1, SPARSE.topk))
+    assert len(np.unique(lists, axis=0)) == work.sets * SPARSE.batch * SPARSE.q_len
+    assert (lists.min(), lists.max()) == (0, SPARSE.slots - 1)
+    assert new_workload(SPARSE_SHAPES["prefill"], UntimedCpu()).sets == 1
+
+
+@pytest.mark.parametrize("layout", ["fp8_656", "fp8_584", "fp8_640"])
+def test_a_pool_is_unit_normal_to_its_last_slot(layout):
+    shape = dataclasses.replace(SPARSE, layout=layout, slots=DISTINCT_TOKENS + 100)
+    (pool,) = new_workload(shape, UntimedCpu()).pools
+    excerpt = pool.excerpt(np.arange(shape.slots - 200, shape.slots))
+    latent, _ = reference.decode(layout, excerpt.data, excerpt.scale)
+    np.testing.assert_allclose(latent.std(axis=-1), 1, atol=0.2)
+
+
+@pytest.mark.parametrize(("layout", "scale_block"), [("fp8_656", 0), ("fp8_640", 0), ("fp8_640", 128)])
+@pytest.mark.parametrize("scales", ["power_of_two", "arbitrary"])
+def test_only_arbitrary_scales_give_values_that_bf16_cannot_hold(machine, layout, scale_block, scales):
+    shape = dataclasses.replace(SPARSE, layout=layout, scale_block=scale_block, scales=scales)
+    (pool,) = new_workload(shape, machine).pools
+    excerpt = pool.excerpt(np.arange(20))
+    latent, _ = reference.decode(layout, excerpt.data, excerpt.scale)
+    assert np.array_equal(latent, latent.astype(ml_dtypes.bfloat16)) == (scales == "power_of_two")
+
+
+def test_a_peer_of_another_operator_is_passed_over():
+    dense_only = Peer("dense only", {"mla": pytest.fail})
+    result = run_case(case_of(SPARSE), UntimedCpu(), [dense_only], Options())
+    assert result == Result(us=1, kernel=result.kernel, device="test CPU")
+
+
 def test_a_wrong_peer_is_reported_and_not_timed():
-    zeros = Contender("zeros", lambda: lambda: np.zeros((3, 1, 3, 512), np.float32))
-    result = run_case(case_of(), UntimedCpu(), [Peer("careless", lambda _: [zeros])], Options())
+    zeros = Contender("zeros", lambda _: lambda: np.zeros((3, 1, 3, 512), np.float32))
+    result = run_case(case_of(), UntimedCpu(), [Peer("careless", {"mla": lambda _: [zeros]})], Options())
     assert (result.us, result.live_us, result.ratio) == (1, None, None)
     assert "differs from the reference" in result.peer_errors["careless (zeros)"]
 
 
-@pytest.fixture(params=[("pytorch", "torch"), ("ggml", "ggml")], ids=lambda names: names[0])
-def peer(request):
-    name, library = request.param
-    pytest.importorskip(library)
+def installed_peer(name):
+    pytest.importorskip({"pytorch": "torch", "ggml": "ggml"}[name])
     return next(peer for peer in installed_peers("cpu") if peer.name == name)
+
+
+def check_every_form(peer, shape):
+    work = new_workload(shape, UntimedCpu())
+    forms = list(peer.forms(work))
+    assert forms
+    for form in forms:
+        work.check(work.sets - 1, form.to_out(form.new_call(work.sets - 1)()))
+
+
+@pytest.fixture(params=["pytorch", "ggml"])
+def peer(request):
+    return installed_peer(request.param)
 
 
 @pytest.mark.filterwarnings("ignore:ggml was built without")
 @pytest.mark.parametrize("shape", SHAPES.values(), ids=SHAPES)
 def test_every_form_of_a_peer_computes_the_same_attention(peer, shape):
     # At bf16's tolerance, so that a form's own rounding cannot fail it but a fault in its adapter does.
-    work = Workload(dataclasses.replace(shape, dtype="bf16"), UntimedCpu())
-    forms = list(peer.forms(work))
-    assert forms
-    for form in forms:
-        work.check(form.to_out(form.new_call()()))
+    check_every_form(peer, dataclasses.replace(shape, dtype="bf16"))
+
+
+@pytest.mark.parametrize("shape", SPARSE_SHAPES.values(), ids=SPARSE_SHAPES)
+def test_every_form_of_the_pytorch_gather_computes_the_same_attention(shape):
+    check_every_form(installed_peer("pytorch"), shape)
 
 
 @pytest.mark.filterwarnings("ignore:ggml was built without")

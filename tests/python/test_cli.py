@@ -1,4 +1,4 @@
-"""The `latentia` command and the example, as a user runs them."""
+"""The `latentia` command and the examples, as a user runs them."""
 
 import json
 import subprocess
@@ -19,14 +19,41 @@ LINES = [
     {"group": "mine", "op": "mla_decode", "heads": 4, "batch": 2, "kv_len": 50, "page_size": 16, "peer_us": 9.5},
     {"group": "later", "op": "some_new_operator", "rows": 8},
 ]
-CPU_KERNELS = [kernel.name for kernel in lt.kernels() if kernel.backend == "cpu" and kernel.available]
+SPARSE_LINES = [
+    {"op": "mla_sparse_decode", "layout": "fp8_584", "heads": 4, "batch": 2, "topk": 20, "extra_topk": 9, "slots": 500},
+    {
+        "op": "mla_sparse_prefill",
+        "layout": "fp8_656",
+        "scales": "arbitrary",
+        "heads": 4,
+        "q_len": 6,
+        "kv_len": 90,
+        "topk": 20,
+    },
+]
+CPU_KERNELS, SPARSE_CPU_KERNELS = (
+    [
+        kernel.name
+        for kernel in lt.kernels()
+        if (kernel.operator, kernel.backend) == (operator, "cpu") and kernel.available
+    ]
+    for operator in ("mla", "sparse_mla")
+)
+
+
+def write_cases(path, lines):
+    path.write_text("".join(json.dumps(line) + "\n" for line in lines))
+    return str(path)
 
 
 @pytest.fixture
 def cases(tmp_path):
-    path = tmp_path / "mine.jsonl"
-    path.write_text("".join(json.dumps(line) + "\n" for line in LINES))
-    return str(path)
+    return write_cases(tmp_path / "mine.jsonl", LINES)
+
+
+@pytest.fixture
+def mixed_cases(tmp_path):
+    return write_cases(tmp_path / "mixed.jsonl", [LINES[0], *SPARSE_LINES])
 
 
 @pytest.fixture
@@ -46,6 +73,15 @@ def test_info_lists_every_device_and_kernel():
     output = python("-m", "latentia", "info")
     for name in (lt.__version__, *lt.backends(), *(item.name for item in (*lt.devices(), *lt.kernels()))):
         assert name in output
+
+
+def test_info_groups_kernels_by_operator_and_keeps_names_whole_in_a_narrow_terminal(monkeypatch, capsys):
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    monkeypatch.setenv("COLUMNS", "60")
+    main(["info"])
+    dense, sparse = capsys.readouterr().out.split("Kernel of sparse_mla")
+    for kernel in lt.kernels():
+        assert kernel.name in {"mla": dense, "sparse_mla": sparse}[kernel.operator]
 
 
 def test_json_gives_one_line_for_each_line(bench):
@@ -69,6 +105,15 @@ def test_the_table_shows_times_and_skipped_cases(bench):
     assert status == 0
     for text in ("4h 1q 2x50 page_size=16", "GB/s", "TFLOPS", "Skipped 1", "no installed peer"):
         assert text in output
+
+
+def test_a_forced_kernel_runs_its_own_operator_and_skips_the_others(bench, mixed_cases):
+    kernel = SPARSE_CPU_KERNELS[-1]
+    status, output, _ = bench("--cases", mixed_cases, "--kernel", kernel, "--splits", "2", "--batch-invariant")
+    assert (status, output.count(f" {kernel} ")) == (0, 3)
+    assert "4h 1q 2xtop20+9 fp8_584 slots=500" in output
+    assert "4h 6q 1xtop20 of 90 fp8_656 scales=arbitrary" in output
+    assert f"Skipped 1 of the cases: {kernel} is not a kernel of mla" in output
 
 
 def test_the_table_marks_recorded_peers_and_averages_groups(capsys):
@@ -116,15 +161,16 @@ def test_the_cpu_benchmark_needs_no_peer_library(cases):
 
 
 @pytest.mark.usefixtures("gpu_memory")
-def test_every_gpu_measurement_is_reported(bench):
-    status, output, _ = bench("--device", "cuda", "--group", "mine", "--json", "--foreign-kernel", "--host-time")
-    line = json.loads(output)
-    assert (status, line["device"]) == (0, lt.devices()[1].name)
+def test_every_gpu_measurement_is_reported(bench, mixed_cases):
+    status, output, _ = bench("--cases", mixed_cases, "--device", "cuda", "--json", "--foreign-kernel", "--host-time")
+    lines = list(map(json.loads, output.splitlines()))
+    assert (status, [line["device"] for line in lines]) == (0, 3 * [lt.devices()[1].name])
     for key in ("us", "after_foreign_us", "foreign_us", "host_us", "host_planned_us"):
-        assert isinstance(line[key], float)
+        assert all(isinstance(line[key], float) for line in lines)
 
 
-def test_the_example_decodes_and_names_its_kernel():
-    output = python(str(Path(__file__).parents[2] / "examples" / "decode.py"))
+@pytest.mark.parametrize(("example", "operator"), [("decode.py", "mla"), ("sparse.py", "sparse_mla")])
+def test_an_example_checks_its_result_and_names_its_kernel(example, operator):
+    output = python(str(Path(__file__).parents[2] / "examples" / example))
     assert "output error" in output
-    assert any(f"kernel {kernel.name}:" in output for kernel in lt.kernels())
+    assert any(f"kernel {kernel.name}:" in output for kernel in lt.kernels() if kernel.operator == operator)

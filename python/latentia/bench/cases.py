@@ -8,23 +8,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes
-import numpy as np
+from latentia.bench.shapes import DTYPES, SHAPE_OF_OP, TOKEN_BYTES, CaseError, MlaShape, SparseShape
 
 GPU_CASES = Path(__file__).parent / "data" / "h100.jsonl"
 CPU_CASES = GPU_CASES.with_name("cpu.jsonl")
 RECORDED_DEVICE = "NVIDIA H100 80GB HBM3"
-
-DTYPES: dict[str, np.dtype[Any]] = {
-    "bf16": np.dtype(ml_dtypes.bfloat16),
-    "fp16": np.dtype(np.float16),
-    "fp32": np.dtype(np.float32),
-}
 MAX_SIZE = 1 << 29  # the library's bound on lengths and windows
-
-
-class CaseError(ValueError):
-    """A case file that cannot be used."""
 
 
 @dataclass(frozen=True)
@@ -50,61 +39,11 @@ class Result:
 
 
 @dataclass(frozen=True)
-class MlaShape:
-    """A causal dense MLA decode step. The fields are the keys of an "mla_decode" line."""
-
-    heads: int
-    batch: int
-    kv_len: int
-    q_len: int = 1
-    lengths: str = "equal"
-    page_size: int = 64
-    dtype: str = "bf16"
-    latent_dim: int = 512
-    rope_dim: int = 64
-    window: int = 0
-
-    @property
-    def width(self) -> int:
-        return self.latent_dim + self.rope_dim
-
-    @property
-    def scale(self) -> float:
-        """Gives unit normal inputs unit normal logits."""
-        return 1 / math.sqrt(self.width)
-
-    def key_ranges(self) -> list[range]:
-        """For each request, the positions that some query sees. Each range ends at the request's length."""
-        lengths = [self.kv_len] * self.batch
-        if self.lengths == "skewed":
-            ranks = range(1, self.batch + 1)
-            harmonic = sum(1 / rank for rank in ranks)
-            lengths = [int(self.batch * self.kv_len / rank / harmonic) for rank in ranks]
-        return [range(self.visible_keys(length, query=0).start, length) for length in lengths]
-
-    def visible_keys(self, length: int, query: int) -> range:
-        end = length - self.q_len + query + 1
-        return range(max(end - self.window, 0) if self.window else 0, end)
-
-    def bytes_moved(self) -> int:
-        """The keys and queries read once, and the output written once."""
-        keys = sum(map(len, self.key_ranges()))
-        rows = self.batch * self.q_len * self.heads
-        return ((keys + rows) * self.width + rows * self.latent_dim) * DTYPES[self.dtype].itemsize
-
-    def flops(self) -> int:
-        pairs = sum(
-            len(self.visible_keys(keys.stop, query)) for keys in self.key_ranges() for query in range(self.q_len)
-        )
-        return 2 * pairs * self.heads * (self.width + self.latent_dim)
-
-
-@dataclass(frozen=True)
 class Case:
     line: dict[str, Any]  # as written, less the results of an earlier run
     group: str
     op: str
-    shape: MlaShape | None  # None for an operator that the library does not have
+    shape: MlaShape | SparseShape | None  # None for an operator that the library does not have
     recorded_us: dict[str, float]  # by peer, on RECORDED_DEVICE
 
     def to_json(self, result: Result) -> str:
@@ -129,8 +68,8 @@ def _whole(least: int) -> _Rule:
     )
 
 
-def _one_of(*choices: str) -> _Rule:
-    return _Rule(" or ".join(map(json.dumps, choices)), lambda value: value in choices)
+def _one_of(*choices: str | int) -> _Rule:
+    return _Rule(" or ".join(map(json.dumps, choices)), lambda value: value is not False and value in choices)
 
 
 _TEXT = _Rule("a string", lambda value: isinstance(value, str))
@@ -151,7 +90,7 @@ _COMMON_KEYS = {
     "goal_us": _TIME,
     "measured_us": _TIMES,
 }
-_MLA_KEYS = {
+_SHAPE_KEYS = {
     "heads": _whole(1),
     "batch": _whole(1),
     "kv_len": _whole(1),
@@ -162,6 +101,13 @@ _MLA_KEYS = {
     "latent_dim": _whole(1),
     "rope_dim": _whole(0),
     "window": _whole(0),
+    "topk": _whole(1),
+    "extra_topk": _whole(0),
+    "slots": _whole(1),
+    "layout": _one_of(*TOKEN_BYTES),
+    "scales": _one_of("power_of_two", "arbitrary"),
+    "scale_block": _one_of(0, 32, 64, 128, 256, 512),
+    "extra_page_size": _whole(1),
 }
 _RESULT_KEYS = {field.name for field in dataclasses.fields(Result)}
 
@@ -175,17 +121,16 @@ def _check(given: dict[str, Any], rules: dict[str, _Rule], required: tuple[str, 
             raise CaseError(f'"{key}" is {json.dumps(given[key])}, but must be {rule.wanted}')
 
 
-def _parse_mla(given: dict[str, Any]) -> MlaShape:
+def _parse_shape(kind: type[MlaShape | SparseShape], given: dict[str, Any]) -> MlaShape | SparseShape:
+    fields = dataclasses.fields(kind)
+    rules = {field.name: _SHAPE_KEYS[field.name] for field in fields}
+    known = rules | _COMMON_KEYS
     for key in given:
-        if key not in _MLA_KEYS and key not in _COMMON_KEYS:
-            raise CaseError(f"unknown key {json.dumps(key)}; the keys are {', '.join(_MLA_KEYS | _COMMON_KEYS)}")
-    _check(given, _MLA_KEYS, required=("heads", "batch", "kv_len"))
-    values: dict[str, Any] = {key: int(v) if _is_number(v) else v for key, v in given.items() if key in _MLA_KEYS}
-    shape = MlaShape(**values)
-    shortest = shape.key_ranges()[-1].stop
-    if shortest < shape.q_len:
-        raise CaseError(f'"q_len" is {shape.q_len}, but a request has only {shortest} tokens, its queries included')
-    return shape
+        if key not in known:
+            raise CaseError(f"unknown key {json.dumps(key)}; the keys of {given['op']} are {', '.join(known)}")
+    _check(given, rules, required=tuple(field.name for field in fields if field.default is dataclasses.MISSING))
+    values: dict[str, Any] = {key: int(v) if _is_number(v) else v for key, v in given.items() if key in rules}
+    return kind(**values)
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -209,7 +154,7 @@ def _parse_case(text: str) -> Case:
     recorded_us = dict(given.get("measured_us", {}))
     if "peer_us" in given:
         recorded_us[given.get("peer", "peer")] = given["peer_us"]
-    shape = _parse_mla(given) if given["op"] == "mla_decode" else None
+    shape = _parse_shape(SHAPE_OF_OP[given["op"]], given) if given["op"] in SHAPE_OF_OP else None
     return Case(line, given.get("group", "ungrouped"), given["op"], shape, recorded_us)
 
 

@@ -1,17 +1,19 @@
 """The CPU and the GPU as the benchmark uses them: making arrays, and timing calls that each have their own buffers."""
 
+import dataclasses
 import itertools
+import math
 import statistics
 import time
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from latentia.bench.cases import DTYPES
+from latentia.bench.shapes import DTYPES
 
 Tensor = Any  # a NumPy array on the CPU, a PyTorch tensor on a GPU
 Call = Callable[[], Any]
@@ -23,13 +25,16 @@ ROUNDS = 9
 @dataclass(frozen=True)
 class Timing:
     us: float
-    last_result: Any  # of a timed call, so that what was timed can be checked too
+    last_set: int  # the buffer set of the last timed call, and its result, so that what was timed can be checked too
+    last_result: Any
 
 
 class Machine(Protocol):
     name: str
 
     def normal(self, shape: tuple[int, ...], dtype: str) -> Tensor: ...
+    def nans(self, shape: tuple[int, ...], dtype: str) -> Tensor: ...
+    def indices(self, shape: tuple[int, ...], end: int) -> Tensor: ...
     def copy(self, tensor: Tensor) -> Tensor: ...
     def upload(self, array: NDArray[Any]) -> Tensor: ...
     def download(self, tensor: Tensor) -> NDArray[Any]: ...
@@ -51,6 +56,12 @@ class Cpu:
     def normal(self, shape: tuple[int, ...], dtype: str) -> Tensor:
         return self._random.standard_normal(shape, np.float32).astype(DTYPES[dtype])
 
+    def nans(self, shape: tuple[int, ...], dtype: str) -> Tensor:
+        return np.full(shape, math.nan, DTYPES[dtype])
+
+    def indices(self, shape: tuple[int, ...], end: int) -> Tensor:
+        return self._random.integers(end, size=shape, dtype=np.int32)
+
     def copy(self, tensor: Tensor) -> Tensor:
         return tensor.copy()
 
@@ -62,26 +73,27 @@ class Cpu:
 
     def time(self, contenders: Sequence[Sequence[Call]]) -> list[Timing]:
         """Contenders take turns, so that a drifting clock or a busy neighbour affects them alike."""
-        turns = [itertools.cycle(calls) for calls in contenders]
+        turns = [itertools.cycle(enumerate(calls)) for calls in contenders]
         time.sleep(REST_SECONDS)
         start, running_start = time.perf_counter(), time.thread_time()
         rounds = [[self._sample(calls) for calls in turns] for _ in range(ROUNDS)]
         if time.thread_time() - running_start < self.LEAST_CORE_SHARE * (time.perf_counter() - start):
             warnings.warn("the timed threads had to wait for cores, so times and ratios are unreliable", stacklevel=1)
         return [
-            Timing(statistics.median(sample.us for sample in samples), samples[-1].last_result)
+            dataclasses.replace(samples[-1], us=statistics.median(sample.us for sample in samples))
             for samples in zip(*rounds, strict=True)
         ]
 
-    def _sample(self, calls: "itertools.cycle[Call]") -> Timing:
+    def _sample(self, calls: Iterator[tuple[int, Call]]) -> Timing:
         start = time.perf_counter()
         count = 0
         while True:
-            result = next(calls)()
+            buffer_set, call = next(calls)
+            result = call()
             count += 1
             elapsed = time.perf_counter() - start
             if elapsed >= self.SAMPLE_SECONDS:
-                return Timing(1e6 * elapsed / count, result)
+                return Timing(1e6 * elapsed / count, buffer_set, result)
 
 
 class Gpu:
@@ -101,6 +113,12 @@ class Gpu:
 
     def normal(self, shape: tuple[int, ...], dtype: str) -> Tensor:
         return self._torch.randn(shape, dtype=self._dtypes[dtype], device=self._device)
+
+    def nans(self, shape: tuple[int, ...], dtype: str) -> Tensor:
+        return self._torch.full(shape, math.nan, dtype=self._dtypes[dtype], device=self._device)
+
+    def indices(self, shape: tuple[int, ...], end: int) -> Tensor:
+        return self._torch.randint(end, shape, dtype=self._torch.int32, device=self._device)
 
     def copy(self, tensor: Tensor) -> Tensor:
         return tensor.clone()
@@ -131,7 +149,7 @@ class Gpu:
             event.record()
         cuda.synchronize()
         replay_ms = statistics.median(start.elapsed_time(end) for start, end in itertools.pairwise(events))
-        return Timing(1e3 * replay_ms / len(calls), results[-1])
+        return Timing(1e3 * replay_ms / len(calls), len(calls) - 1, results[-1])
 
     def time_after_foreign_kernel(self, calls: Sequence[Call]) -> tuple[float, float]:
         """What a call adds when a small PyTorch kernel keeps it apart from the next, and that kernel's own time."""

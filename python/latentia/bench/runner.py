@@ -1,7 +1,6 @@
 """Runs one case: checks Latentia and the installed peers against the reference, then times them."""
 
 import dataclasses
-import math
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,9 +10,12 @@ import numpy as np
 
 import latentia as lt
 from latentia.bench.cases import RECORDED_DEVICE, Case, Result
+from latentia.bench.dense import DenseWorkload
 from latentia.bench.machines import Call, Cpu, Gpu, Machine
 from latentia.bench.peers import Peer
-from latentia.bench.workload import Contender, Workload, WrongResultError, buffer_sets
+from latentia.bench.shapes import MlaShape, SparseShape
+from latentia.bench.sparse import SparseWorkload
+from latentia.bench.workload import Contender, Workload, WrongResultError
 
 TRIAL_SECONDS = 0.1
 CLOSE_TO_FASTEST = 1.25
@@ -29,38 +31,38 @@ class Options:
 
 
 class _Latentia:
-    """Calls `mla` as an engine does: one plan and one workspace serve every buffer set."""
+    """Calls the operator as an engine does: one plan and one workspace serve every buffer set."""
 
     def __init__(self, work: Workload, options: Options) -> None:
         self._work = work
         self._options: dict[str, Any] = {
             "scale": work.shape.scale,
-            "window": work.shape.window or None,
             "batch_invariant": options.batch_invariant,
             "kernel": options.kernel,
             "splits": options.splits,
         }
-        self.plan = lt.plan_mla(*self._new_arguments(), **self._options)
+        self._operator = getattr(lt, work.shape.operator)
+        self.plan: lt.MlaPlan = getattr(lt, f"plan_{work.shape.operator}")(**self._new_arguments(0))
         self._workspace = work.machine.upload(np.empty(self.plan.workspace_bytes, np.uint8))
 
-    def new_call(self, *, planned: bool = True) -> Call:
+    def new_call(self, buffer_set: int, *, planned: bool = True) -> Call:
         """Makes a buffer set. Its results start as NaN, so that a row left unwritten fails the check."""
-        machine = self._work.machine
-        arguments = self._new_arguments()
-        out = machine.copy(arguments[0])
-        out[...] = math.nan
-        lse = machine.upload(np.full(out.shape[:-1], np.nan, np.float32))
-        options = self._options | {"out": out}
+        machine, shape = self._work.machine, self._work.shape
+        rows = shape.batch, shape.q_len, shape.heads
+        arguments = self._new_arguments(buffer_set) | {"out": machine.nans((*rows, shape.value_dim), shape.dtype)}
         if planned:
-            options |= {"lse": lse, "plan": self.plan, "workspace": self._workspace}
-        return lambda: lt.mla(*arguments, **options)
+            arguments |= {"lse": machine.nans(rows, "fp32"), "plan": self.plan, "workspace": self._workspace}
+        return lambda: self._operator(**arguments)
 
-    def _new_arguments(self) -> tuple[Any, Any, lt.LatentCache, Any, Any]:
+    def _new_arguments(self, buffer_set: int) -> dict[str, Any]:
         work = self._work
-        q, pages, page_table = work.new_inputs()
-        q_latent, q_rope = map(work.machine.copy, work.split(q))
-        cache = lt.LatentCache(pages, rope_dim=work.shape.rope_dim)
-        return q_latent, q_rope if work.shape.rope_dim else None, cache, page_table, work.kv_lengths
+        q_latent, q_rope = map(work.machine.copy, work.split(work.q))
+        queries = {"q_latent": q_latent, "q_rope": q_rope if work.shape.rope_dim else None}
+        return queries | work.key_arguments(buffer_set) | self._options
+
+
+def new_workload(shape: MlaShape | SparseShape, machine: Machine) -> Workload:
+    return DenseWorkload(shape, machine) if isinstance(shape, MlaShape) else SparseWorkload(shape, machine)
 
 
 def _trial_seconds(call: Call) -> float:
@@ -78,8 +80,8 @@ def _finalists(work: Workload, peer: Peer, errors: dict[str, str]) -> list[Conte
     trials: list[tuple[float, Contender]] = []
     for contender in peer.forms(work):
         try:
-            call = contender.new_call()
-            work.check(contender.to_out(call()))
+            call = contender.new_call(0)
+            work.check(0, contender.to_out(call()))
         except (WrongResultError, RuntimeError, TypeError, AssertionError) as error:  # how the peers refuse a call
             errors[f"{peer.name} ({contender.form})"] = str(error)
             continue
@@ -90,15 +92,16 @@ def _finalists(work: Workload, peer: Peer, errors: dict[str, str]) -> list[Conte
 
 def _measure(work: Workload, peers: Sequence[Peer], options: Options) -> Result:
     machine = work.machine
-    sets = range(buffer_sets(work.shape))
+    sets = range(work.sets)
     ours = _Latentia(work, options)
-    calls = [ours.new_call() for _ in sets]
-    work.check(*calls[0]())
+    calls = list(map(ours.new_call, sets))
+    work.check(0, *calls[0]())
 
     errors: dict[str, str] = {}
     rivals = [(peer.name, form) for peer in peers for form in _finalists(work, peer, errors)]
-    timing, *rival_timings = machine.time([calls, *([form.new_call() for _ in sets] for _, form in rivals)])
-    work.check(*timing.last_result)  # back-to-back calls overlap and share a workspace, unlike the first
+    timing, *rival_timings = machine.time([calls, *(list(map(form.new_call, sets)) for _, form in rivals)])
+    # Back-to-back calls overlap and share a workspace, unlike the first.
+    work.check(timing.last_set, *timing.last_result)
     slowest_first = sorted(zip(rivals, rival_timings, strict=True), key=lambda pair: -pair[1].us)
     fastest = {peer: (form.form, rival.us) for (peer, form), rival in slowest_first}
 
@@ -106,7 +109,7 @@ def _measure(work: Workload, peers: Sequence[Peer], options: Options) -> Result:
     if options.foreign_kernel and isinstance(machine, Gpu):
         extras["after_foreign_us"], extras["foreign_us"] = machine.time_after_foreign_kernel(calls)
     if options.host_time and isinstance(machine, Gpu):
-        extras["host_us"] = machine.time_host(ours.new_call(planned=False))
+        extras["host_us"] = machine.time_host(ours.new_call(0, planned=False))
         extras["host_planned_us"] = machine.time_host(calls[0])
     return Result(
         us=round(timing.us, 2),
@@ -139,8 +142,11 @@ def run_case(case: Case, machine: Machine, peers: Sequence[Peer], options: Optio
     """Reports a case's failure in its result, so that the cases after it still run."""
     if case.shape is None:
         return Result(device=machine.name, skipped=f"Latentia has no operator {case.op}")
+    for kernel in lt.kernels():
+        if kernel.name == options.kernel and kernel.operator != case.shape.operator:
+            return Result(device=machine.name, skipped=f"{kernel.name} is not a kernel of {case.shape.operator}")
     try:
-        return with_best_peer(case, _measure(Workload(case.shape, machine), peers, options))
+        return with_best_peer(case, _measure(new_workload(case.shape, machine), peers, options))
     except NotImplementedError as refusal:
         return Result(device=machine.name, skipped=str(refusal))
     except (WrongResultError, ValueError, RuntimeError, MemoryError) as error:

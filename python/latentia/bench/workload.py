@@ -1,7 +1,8 @@
 """The inputs of one case on one machine, and the reference's answer for a sample of them."""
 
 import math
-from collections.abc import Callable
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from latentia import reference
-from latentia.bench.cases import DTYPES, MlaShape
 from latentia.bench.machines import Call, Machine, Tensor
+from latentia.bench.shapes import DTYPES, Shape
 
 COLD_BYTES = 256 << 20  # several times the last-level cache
 MAX_BUFFER_SETS = 256
@@ -27,77 +28,61 @@ class Contender:
     """One way for a peer to compute a workload."""
 
     form: str
-    new_call: Callable[[], Call]  # makes a buffer set, and the call that uses it
-    to_out: Callable[[Any], Tensor] = lambda result: result  # a call's result as [batch, q_len, heads, latent_dim]
+    new_call: Callable[[int], Call]  # makes the buffer set of that number, and the call that uses it
+    to_out: Callable[[Any], Tensor] = lambda result: result  # a call's result as [batch, q_len, heads, value_dim]
 
 
-def buffer_sets(shape: MlaShape) -> int:
+def buffer_sets(shape: Shape) -> int:
     """Never one alone, whose last bytes the next call would find in the cache."""
     return min(max(math.ceil(COLD_BYTES / shape.bytes_moved()), 2), MAX_BUFFER_SETS)
 
 
-def shuffled_page_table(shape: MlaShape) -> NDArray[np.int32]:
-    """Gives a page of its own to each entry that holds a visible key. The other entries name page 0."""
-    ranges = shape.key_ranges()
-    used = np.zeros((shape.batch, math.ceil(ranges[0].stop / shape.page_size)), bool)
-    for row, keys in zip(used, ranges, strict=True):
-        row[keys.start // shape.page_size : math.ceil(keys.stop / shape.page_size)] = True
-    table = np.zeros(used.shape, np.int32)
-    table[used] = np.random.default_rng(0).permutation(np.count_nonzero(used))
-    return table
-
-
-def sampled_requests(shape: MlaShape) -> NDArray[np.int64]:
-    """The last request, which is the shortest, and others from across the batch while the reference stays quick."""
-    ranges = shape.key_ranges()
-    chosen = {shape.batch - 1}
-    for request in (0, shape.batch // 8, shape.batch // 2):
-        if sum(len(ranges[index]) for index in chosen | {request}) <= CHECKED_KEYS:
-            chosen.add(request)
+def sampled(key_counts: Sequence[int]) -> NDArray[np.int64]:
+    """The last of some requests or tokens, which has the fewest keys, and others while the reference stays quick."""
+    count = len(key_counts)
+    chosen = {count - 1}
+    for candidate in (0, count // 8, count // 2):
+        if sum(key_counts[index] for index in chosen | {candidate}) <= CHECKED_KEYS:
+            chosen.add(candidate)
     return np.array(sorted(chosen), np.int64)
 
 
-class Workload:
-    """One set of inputs. Every buffer set of every contender is a copy of it, so one answer serves them all."""
+class Workload(ABC):
+    """The queries, and the check of a result. Each operator's subclass adds the keys."""
 
-    def __init__(self, shape: MlaShape, machine: Machine) -> None:
+    def __init__(self, shape: Shape, machine: Machine, sets: int, checked_tokens: NDArray[np.int64]) -> None:
+        """`checked_tokens` numbers query tokens across the batch, and is shaped as the reference's [batch, q_len]."""
         self.shape = shape
         self.machine = machine
-        table = shuffled_page_table(shape)
-        lengths = np.array([keys.stop for keys in shape.key_ranges()], np.int32)
+        self.sets = sets
         self.q = machine.normal((shape.batch, shape.q_len, shape.heads, shape.width), shape.dtype)
-        self.pages = machine.normal((int(table.max()) + 1, shape.page_size, shape.width), shape.dtype)
-        self.page_table = machine.upload(table)
-        self.kv_lengths = machine.upload(lengths)
+        self._checked_tokens = tuple(map(machine.upload, np.divmod(checked_tokens, shape.q_len)))
+        self._checked_heads = np.random.default_rng(0).permutation(shape.heads)[:CHECKED_HEADS]
 
-        self._requests = sampled_requests(shape)
-        self._heads = np.random.default_rng(0).permutation(shape.heads)[:CHECKED_HEADS]
-        page_ids, sampled_table = np.unique(table[self._requests], return_inverse=True)
-        self._expected = reference.expect_mla(
-            *self.split(self._sample(self.q)),
-            *self.split(machine.download(self.pages[machine.upload(page_ids.astype(np.int64))])),
-            sampled_table.reshape(len(self._requests), -1),
-            lengths[self._requests],
-            scale=shape.scale,
-            window=shape.window or None,
-        )
+    @abstractmethod
+    def key_arguments(self, buffer_set: int) -> dict[str, Any]:
+        """The arguments of Latentia's operator that say what the queries attend to."""
+
+    @abstractmethod
+    def expected(self, buffer_set: int) -> reference.Expected:
+        """The answer for the checked tokens and heads."""
 
     def split(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         """Views of the latent part and of the rotary part."""
         return rows[..., : self.shape.latent_dim], rows[..., self.shape.latent_dim :]
 
-    def new_inputs(self) -> tuple[Tensor, Tensor, Tensor]:
-        """The queries, pages and page table of another buffer set."""
-        return self.machine.copy(self.q), self.machine.copy(self.pages), self.machine.copy(self.page_table)
-
-    def check(self, out: Tensor, lse: Tensor | None = None) -> None:
+    def check(self, buffer_set: int, out: Tensor, lse: Tensor | None = None) -> None:
         """Raises WrongResultError unless the sampled rows are right and no row is NaN. Peers give no LSE."""
-        sampled_out = self._sample(out).astype(DTYPES[self.shape.dtype])
-        comparison = self._expected.compare(sampled_out, self._expected.lse if lse is None else self._sample(lse))
+        expected = self.expected(buffer_set)
+        sampled_out = self._sample_rows(out).astype(DTYPES[self.shape.dtype])
+        comparison = expected.compare(sampled_out, expected.lse if lse is None else self._sample_rows(lse))
         if not comparison.passed:
             raise WrongResultError(f"differs from the reference: {comparison}")
         if (out != out).any():  # the one NaN test that NumPy and PyTorch share
             raise WrongResultError("the output holds NaN")
 
-    def _sample(self, rows: Tensor) -> NDArray[Any]:
-        return self.machine.download(rows[self.machine.upload(self._requests)])[:, :, self._heads]
+    def _sample_tokens(self, tokens: Tensor) -> NDArray[Any]:
+        return self.machine.download(tokens[self._checked_tokens])
+
+    def _sample_rows(self, rows: Tensor) -> NDArray[Any]:
+        return self._sample_tokens(rows)[:, :, self._checked_heads]

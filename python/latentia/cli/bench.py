@@ -7,10 +7,11 @@ from pathlib import Path
 from rich.progress import MofNCompleteColumn, Progress
 
 import latentia as lt
-from latentia.bench.cases import CPU_CASES, GPU_CASES, Case, CaseError, read_cases
+from latentia.bench.cases import CPU_CASES, GPU_CASES, Case, read_cases
 from latentia.bench.machines import Cpu, Gpu, Machine
 from latentia.bench.peers import Peer, installed_peers
 from latentia.bench.runner import Options, run_case
+from latentia.bench.shapes import CaseError
 from latentia.cli.info import describe, device_id
 from latentia.cli.report import label, print_report
 from latentia.cli.tables import new_console

@@ -2,6 +2,8 @@
 
 import argparse
 
+from rich.table import Table
+
 import latentia as lt
 from latentia.cli.tables import new_console, new_table
 
@@ -20,14 +22,20 @@ def describe(device: lt.DeviceInfo) -> str:
     return f"{device.name}, sm_{device.compute_capability}, {device.processors} multiprocessors"
 
 
+def _kernel_table(operator: str) -> Table:
+    table = new_table([f"Kernel of {operator}", "Back end", "Runs here", "Summary"])
+    table.columns[0].no_wrap = True  # a name is there to be copied
+    for kernel in lt.kernels():
+        if kernel.operator == operator:
+            table.add_row(kernel.name, kernel.backend, "yes" if kernel.available else "no", kernel.summary)
+    return table
+
+
 def run(_: argparse.Namespace) -> int:
     devices = new_table(["Device", "Description"])
     for device in lt.devices():
         devices.add_row(device_id(device), describe(device))
-    kernels = new_table(["Kernel", "Operator", "Back end", "Runs here", "Summary"])
-    for kernel in lt.kernels():
-        kernels.add_row(
-            kernel.name, kernel.operator, kernel.backend, "yes" if kernel.available else "no", kernel.summary
-        )
-    new_console().print(f"Latentia {lt.__version__}, back ends: {', '.join(lt.backends())}", devices, kernels)
+    operators = dict.fromkeys(kernel.operator for kernel in lt.kernels())
+    heading = f"Latentia {lt.__version__}, back ends: {', '.join(lt.backends())}"
+    new_console().print(heading, devices, *map(_kernel_table, operators))
     return 0

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from rich.table import Table
 
 from latentia.bench.cases import RECORDED_DEVICE, Case, Result
+from latentia.bench.shapes import MlaShape, SparsePrefillShape
 from latentia.cli.tables import new_console, new_table
 
 Outcomes = Sequence[tuple[Case, Result]]
@@ -21,15 +22,20 @@ _TIME_COLUMNS = {
 
 
 def label(case: Case) -> str:
-    """Such as "16h 1q 64x4096 skewed": heads, query tokens, batch x context, then whatever is not the default."""
+    """Such as "16h 1q 64x4096 skewed": heads, query tokens, batch x keys, then whatever is not the default."""
     shape = case.shape
     if shape is None:
         return case.op
-    words = [f"{shape.heads}h {shape.q_len}q {shape.batch}x{shape.kv_len}"]
+    if isinstance(shape, MlaShape):
+        keys = str(shape.kv_len)
+    else:
+        keys = f"top{shape.topk}" + (f"+{shape.extra_topk}" if shape.extra_topk else "")
+        keys += f" of {shape.kv_len}" if isinstance(shape, SparsePrefillShape) else ""
+    words = [f"{shape.heads}h {shape.q_len}q {shape.batch}x{keys}"]
     for field in dataclasses.fields(shape):
         value = getattr(shape, field.name)
-        if field.name != "q_len" and field.default not in (value, dataclasses.MISSING):
-            words.append(value if isinstance(value, str) else f"{field.name}={value}")
+        if field.name not in ("q_len", "extra_topk") and field.default not in (value, dataclasses.MISSING):
+            words.append(value if isinstance(value, str) and field.name != "scales" else f"{field.name}={value}")
     return " ".join(words)
 
 

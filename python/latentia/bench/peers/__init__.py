@@ -1,9 +1,10 @@
-"""Other libraries' kernels for the same job. Each adapter module has `forms(workload)`, and imports its library."""
+"""Other libraries' kernels for the same job. Each adapter module imports its library, and has `FORMS`."""
 
 import importlib
 import importlib.util
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from latentia.bench.workload import Contender, Workload
 
@@ -17,12 +18,17 @@ _LIBRARIES = {
 @dataclass(frozen=True)
 class Peer:
     name: str
-    forms: Callable[[Workload], Iterable[Contender]]  # none if the peer does not serve the workload
+    forms_by_operator: Mapping[str, Callable[[Any], Iterable[Contender]]]  # each takes that operator's workload
+
+    def forms(self, work: Workload) -> Iterable[Contender]:
+        """None if the peer does not serve the workload."""
+        forms = self.forms_by_operator.get(work.shape.operator)
+        return forms(work) if forms else ()
 
 
 def installed_peers(backend: str) -> list[Peer]:
     return [
-        Peer(name, importlib.import_module(f"{__name__}.{name}").forms)
+        Peer(name, importlib.import_module(f"{__name__}.{name}").FORMS)
         for name, library in _LIBRARIES[backend].items()
         if importlib.util.find_spec(library)
     ]

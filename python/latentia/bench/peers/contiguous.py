@@ -1,4 +1,4 @@
-"""The workload as the CPU peers like it best: unpaged, cut to the window, and batched wherever lengths are equal."""
+"""A dense workload as the CPU peers like it best: unpaged, cut to the window, and batched where lengths are equal."""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -9,9 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from latentia import reference
-from latentia.bench.cases import DTYPES
+from latentia.bench.dense import DenseWorkload
 from latentia.bench.machines import Call
-from latentia.bench.workload import Contender, Workload
+from latentia.bench.shapes import DTYPES
+from latentia.bench.workload import Contender
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,7 @@ class Block:
     mask: NDArray[np.float32] | None  # [q_len, keys], added to the logits; a single query sees every key
 
 
-def blocks_of(work: Workload, dtype: str) -> list[Block]:
+def blocks_of(work: DenseWorkload, dtype: str) -> list[Block]:
     shape = work.shape
     ranges = shape.key_ranges()
     blocks = []
@@ -37,11 +38,11 @@ def blocks_of(work: Workload, dtype: str) -> list[Block]:
     return blocks
 
 
-def contender_of(work: Workload, form: str, new_block_calls: Sequence[Callable[[], Call]]) -> Contender:
+def contender_of(work: DenseWorkload, form: str, new_block_calls: Sequence[Callable[[], Call]]) -> Contender:
     """Joins the blocks' calls, each of which returns its requests' output rows in order, as fp32."""
     shape = work.shape
 
-    def new_call() -> Call:
+    def new_call(_: int) -> Call:
         calls = [new_block_call() for new_block_call in new_block_calls]
         return lambda: [call() for call in calls]
 

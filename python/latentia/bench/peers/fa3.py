@@ -5,11 +5,12 @@ from collections.abc import Iterator
 
 import flash_attn_interface
 
+from latentia.bench.dense import DenseWorkload
 from latentia.bench.machines import Call
-from latentia.bench.workload import Contender, Workload
+from latentia.bench.workload import Contender
 
 
-def forms(work: Workload) -> Iterator[Contender]:
+def _dense_forms(work: DenseWorkload) -> Iterator[Contender]:
     shape = work.shape
     if shape.rope_dim != 64:
         return
@@ -28,7 +29,7 @@ def forms(work: Workload) -> Iterator[Contender]:
         **mask,
     )
 
-    def new_call() -> Call:
+    def new_call(_: int) -> Call:
         q, pages, page_table = work.new_inputs()
         q_latent, q_rope = (part.contiguous() for part in work.split(q))
         latent, rope = work.split(pages.unsqueeze(2))
@@ -46,3 +47,6 @@ def forms(work: Workload) -> Iterator[Contender]:
         )
 
     yield Contender("flash_attn_with_kvcache", new_call)
+
+
+FORMS = {"mla": _dense_forms}

@@ -10,10 +10,11 @@ import ggml
 import numpy as np
 from numpy.typing import NDArray
 
-from latentia.bench.cases import DTYPES, MlaShape
+from latentia.bench.dense import DenseWorkload
 from latentia.bench.machines import Call, Cpu
 from latentia.bench.peers.contiguous import Block, blocks_of, contender_of
-from latentia.bench.workload import Contender, Workload
+from latentia.bench.shapes import DTYPES, MlaShape
+from latentia.bench.workload import Contender
 
 Node = Any  # a pointer to a ggml tensor
 
@@ -113,19 +114,22 @@ def _mul_mat(graph: _Graph, shape: MlaShape, block: Block) -> Node:
     return ggml.ggml_mul_mat(graph.context, graph.input(rows[..., : shape.latent_dim].swapaxes(2, 3)), weights)
 
 
-_FORMS: dict[str, Build] = {
+_BUILDS: dict[str, Build] = {
     "flash_attn_ext": _flash_by_head,
     "flash_attn_ext folded": _flash_folded,
     "mul_mat": _mul_mat,
 }
 
 
-def forms(work: Workload) -> Iterator[Contender]:
+def _dense_forms(work: DenseWorkload) -> Iterator[Contender]:
     assert isinstance(work.machine, Cpu)
     if not ggml.ggml_cpu_has_llamafile():
         warnings.warn("ggml was built without GGML_LLAMAFILE, so it is slower here than in llama.cpp", stacklevel=1)
     for dtype in DTYPES:
         blocks = blocks_of(work, dtype)
-        for name, build in _FORMS.items():
+        for name, build in _BUILDS.items():
             graphs = [_Graph(build, work.shape, block, work.machine.threads) for block in blocks]
             yield contender_of(work, f"{name}, {dtype}", [graph.new_call for graph in graphs])
+
+
+FORMS = {"mla": _dense_forms}
