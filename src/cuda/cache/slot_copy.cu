@@ -1,7 +1,10 @@
-// Moves 16-bit rows between linear tensors and cache slots. One warp takes a token; there are no barriers.
+// Moves rows between linear tensors and cache slots. One warp takes a token; there are no barriers.
 #include <cstdint>
+#include <type_traits>
 
 #include "cuda/backend.h"
+#include "cuda/cache/fp8_rows.cuh"
+#include "cuda/cache/token.cuh"
 #include "cuda/launch.cuh"
 #include "cuda/tile/threads.cuh"
 
@@ -12,44 +15,69 @@ constexpr int kWarps = 4;
 
 enum class Direction { kAppend, kGather };
 
-// Word is the widest type to which every row is aligned.
-template <Direction kDirection, class Word>
-__global__ void __launch_bounds__(kWarps* kWarpSize) slot_copy_kernel(const __grid_constant__ core::SlotCopy copy) {
-  const std::int64_t token = std::int64_t{blockIdx.x} * kWarps + threadIdx.x / kWarpSize;
-  if (token >= copy.tokens) return;
-  const core::PagedCache& cache = copy.cache;
-  const std::int64_t slot = copy.slots[token];
-  const bool exists = 0 <= slot && slot < cache.slots();
-  if (kDirection == Direction::kAppend && !exists) return;
-
-  Word filler;  // zeros for padding, and NaN for a slot past the cache
-  memset(&filler, slot < 0 ? 0 : 0xff, sizeof(filler));
-  const auto move = [&](const core::Rows& linear, const core::PagedRows& paged) {
-    auto* outside = reinterpret_cast<Word*>(linear.at(0, token, 0));
-    auto* inside = reinterpret_cast<Word*>(paged.at(slot / cache.page_size, slot % cache.page_size));
-    const int words = paged.width * core::size_of(cache.dtype) / static_cast<int>(sizeof(Word));
+// Calls visit(linear, cached) on the lane's words of both of a token's 16-bit rows.
+template <class Word, class Visit>
+__device__ __forceinline__ void for_each_word(const core::PagedCache& cache, const SlotToken& token, Visit visit) {
+  const auto visit_part = [&](std::byte* linear, const core::PagedRows& part) {
+    const int words = part.width * core::size_of(cache.dtype) / static_cast<int>(sizeof(Word));
     for (int word = lane_index(); word < words; word += kWarpSize) {
-      if constexpr (kDirection == Direction::kAppend) {
-        inside[word] = outside[word];
-      } else {
-        outside[word] = exists ? inside[word] : filler;
-      }
+      visit(reinterpret_cast<Word*>(linear) + word, reinterpret_cast<Word*>(token.in(part)) + word);
     }
   };
-  move(copy.latent, cache.latent);
-  move(copy.rope, cache.rope);
+  visit_part(token.latent, cache.latent);
+  visit_part(token.rope, cache.rope);
+}
+
+// With kIsWide, every row is aligned for the widest access that its format makes.
+template <Direction kDirection, bool kIsFp8, bool kIsWide>
+__global__ void __launch_bounds__(kWarps* kWarpSize) slot_copy_kernel(const __grid_constant__ core::SlotCopy copy) {
+  using Word = std::conditional_t<kIsWide, uint4, std::uint16_t>;
+  const std::int64_t index = std::int64_t{blockIdx.x} * kWarps + threadIdx.x / kWarpSize;
+  if (index >= copy.tokens) return;
+  const core::PagedCache& cache = copy.cache;
+  const std::int64_t slot = copy.slots[index];
+  const SlotToken token{.latent = copy.latent.at(0, index, 0),
+                        .rope = copy.rope.at(0, index, 0),
+                        .place = {static_cast<int>(slot / cache.page_size), static_cast<int>(slot % cache.page_size)}};
+
+  if (slot < 0 || slot >= cache.slots()) {
+    if constexpr (kDirection == Direction::kGather) {
+      Word filler;  // zeros for padding, and NaN for a slot past the cache
+      memset(&filler, slot < 0 ? 0 : 0xff, sizeof(filler));
+      for_each_word<Word>(cache, token, [&](Word* linear, const Word* /*cached*/) { *linear = filler; });
+    }
+  } else if constexpr (!kIsFp8) {
+    for_each_word<Word>(cache, token, [](Word* linear, Word* cached) {
+      if constexpr (kDirection == Direction::kAppend) {
+        *cached = *linear;
+      } else {
+        *linear = *cached;
+      }
+    });
+  } else if constexpr (kDirection == Direction::kAppend) {
+    with_element(copy.dtype, [&]<class Element>(Element) { Fp8Rows<kIsWide>::template encode<Element>(cache, token); });
+  } else {
+    Fp8Rows<kIsWide>::decode(cache, token);
+  }
+}
+
+template <Direction kDirection, bool kIsFp8>
+void launch_copy(const core::SlotCopy& copy, void* stream) {
+  constexpr int kCacheAlignment = kIsFp8 ? Fp8Rows<true>::kRun : sizeof(uint4);
+  const auto suits_vectors = [&](const core::Rows& linear, const core::PagedRows& paged) {
+    return paged.width == 0 || (paged.width * core::size_of(copy.dtype) % sizeof(uint4) == 0 &&
+                                linear.is_aligned(sizeof(uint4)) && paged.is_aligned(kCacheAlignment));
+  };
+  const bool is_wide = suits_vectors(copy.latent, copy.cache.latent) && suits_vectors(copy.rope, copy.cache.rope);
+  const Grid grid{.blocks = dim3(core::ceil_div<std::int64_t>(copy.tokens, kWarps)), .threads = kWarps * kWarpSize};
+  launch(is_wide ? slot_copy_kernel<kDirection, kIsFp8, true> : slot_copy_kernel<kDirection, kIsFp8, false>, grid,
+         stream, copy);
 }
 
 template <Direction kDirection>
 void copy_slots(const core::SlotCopy& copy, void* stream) {
-  const auto suits_vectors = [&](const core::Rows& linear, const core::PagedRows& paged) {
-    return paged.width == 0 || (paged.width * core::size_of(copy.cache.dtype) % sizeof(uint4) == 0 &&
-                                linear.is_aligned(sizeof(uint4)) && paged.is_aligned(sizeof(uint4)));
-  };
-  const bool is_wide = suits_vectors(copy.latent, copy.cache.latent) && suits_vectors(copy.rope, copy.cache.rope);
-  const Grid grid{.blocks = dim3(core::ceil_div<std::int64_t>(copy.tokens, kWarps)), .threads = kWarps * kWarpSize};
-  launch(is_wide ? slot_copy_kernel<kDirection, uint4> : slot_copy_kernel<kDirection, std::uint16_t>, grid, stream,
-         copy);
+  if (copy.cache.format == core::Format::kPlain) return launch_copy<kDirection, false>(copy, stream);
+  launch_copy<kDirection, true>(copy, stream);
 }
 
 }  // namespace
