@@ -4,17 +4,19 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from latentia._call import Call, result_dtype, stream_handle
+from latentia._call import Call, result_dtype
 from latentia._frameworks import DIRECT_TYPE, Tensor, contiguous_like
 from latentia._native import rows_from
 
-# An operator's options and its tensors, each in the order of src/bindings/signatures.cpp.
-Arguments: TypeAlias = tuple[tuple[Any, ...], tuple[Tensor, ...]]
+# A call's arguments in the order of src/bindings/signatures.cpp. One flat tuple is the cheapest thing to pass there.
+Arguments: TypeAlias = tuple[Any, ...]
+# The name of each argument that may be a tensor, and None for any other that comes before one.
+TensorNames: TypeAlias = tuple[str | None, ...]
 
-# Every operator's tensors start with these.
-_SHARED_TENSORS = ("q_latent", "q_rope", "sink_logits", "workspace", "lse", "q_offsets")
-_LSE = _SHARED_TENSORS.index("lse")
-_WRITTEN = frozenset(("workspace", "lse", "max_logits"))
+# Every operator starts with these tensors, then the stream, the plan and five more options.
+_SHARED = ("out", "q_latent", "q_rope", "sink_logits", "workspace", "lse", "q_offsets", *[None] * 7)
+_OUT, _Q_LATENT, _LSE, _STREAM = 0, 1, 5, 7
+_WRITTEN = frozenset(("out", "workspace", "lse", "max_logits"))
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,22 +28,18 @@ class MlaPlan:
 
 
 class Operator:
-    """A compiled function, the one that plans it, and the names of the tensors that are its own."""
+    """A compiled function, the one that plans it, and the arguments that follow the shared ones."""
 
-    __slots__ = ("_native_plan", "_native_run", "_tensor_names")
+    __slots__ = ("_names", "_native_plan", "_native_run")
 
-    def __init__(self, run: Callable[..., Tensor], plan: Callable[..., None], own_tensors: tuple[str, ...]) -> None:
-        self._native_run, self._native_plan = run, plan
-        self._tensor_names = _SHARED_TENSORS + own_tensors
+    def __init__(self, run: Callable[..., Tensor], plan: Callable[..., None], own: TensorNames) -> None:
+        self._native_run, self._native_plan, self._names = run, plan, _SHARED + own
 
     def run(
-        self, arguments: Arguments, width: int | None, out: Tensor, out_dtype: Any, plan: MlaPlan | None, stream: Any,
-        may_be_direct: bool = True,
-    ) -> tuple[Tensor, Tensor]:  # fmt: skip
+        self, arguments: Arguments, width: int | None, out_dtype: Any, stream: Any, may_be_direct: bool
+    ) -> tuple[Tensor, Tensor]:
         """`width` is the output's, where that may not be the query's."""
-        options, tensors = arguments
-        q_latent, q_rope, sink_logits, workspace, lse = tensors[:5]
-        planned = None if plan is None else _kernel_of(plan)
+        out, q_latent, q_rope, sink_logits, workspace, lse = arguments[:6]
         # Plain PyTorch tensors go straight to the library, which allocates lse and workspace on PyTorch's stream.
         if (
             may_be_direct
@@ -56,60 +54,54 @@ class Operator:
         ):
             if out is None:
                 out = contiguous_like(q_latent, width)
+                arguments = (out,) + arguments[1:]  # noqa: RUF005 (unpacking would build a list first)
             try:
-                handle = None if stream is None else stream_handle(stream)
-                new_lse = self._native_run(out, handle, planned, *options, *tensors)
+                new_lse = self._native_run(*arguments)
                 return out, new_lse if lse is None else lse
             except BufferError:
                 pass  # an input of another framework needs converting; nothing has run yet
             except RuntimeError:
-                self._converted(Call("q_latent", q_latent, None), tensors)  # names a tensor that PyTorch would not lend
+                self._converted(Call("q_latent", q_latent, None), arguments)  # names a tensor that PyTorch won't lend
                 raise
 
         with Call("q_latent", q_latent, stream) as call:
-            converted, native_out = self._converted(call, tensors), call.write("out", out)
-            dtype = result_dtype(converted[0], native_out, out_dtype)
+            native = self._converted(call, arguments)
+            dtype = result_dtype(native[_Q_LATENT], native[_OUT], out_dtype)
             if out is None or lse is None:
-                self._native_plan(None, native_out, call.stream, planned, *options, *converted)  # check, then allocate
-                shape = _out_shape(converted[0], width)
-                out, native_out = call.result("out", out, shape, dtype)
-                lse, converted[_LSE] = call.result("lse", lse, shape[:-1], "float32")
-            self._native_run(native_out, call.stream, planned, *options, *converted)
+                self._native_plan(None, *native)  # check first, then allocate
+                shape = _out_shape(native[_Q_LATENT], width)
+                out, native[_OUT] = call.result("out", out, shape, dtype)
+                lse, native[_LSE] = call.result("lse", lse, shape[:-1], "float32")
+            self._native_run(*native)
         return out, lse
 
-    def plan(
-        self, arguments: Arguments, width: int | None, out: Tensor, out_dtype: Any, plan: MlaPlan | None, stream: Any
-    ) -> MlaPlan:
-        options, tensors = arguments
-        planned = None if plan is None else _kernel_of(plan)
-        call = Call("q_latent", tensors[0], stream)
-        converted, out = self._converted(call, tensors), call.write("out", out)
-        dtype = result_dtype(converted[0], out, out_dtype)
-        if out is None and out_dtype is not None:
-            _, out = call.result("out", None, _out_shape(converted[0], width), dtype)
-        [(kernel, workspace_bytes)] = rows_from(self._native_plan, out, call.stream, planned, *options, *converted)
+    def plan(self, arguments: Arguments, width: int | None, out_dtype: Any, stream: Any) -> MlaPlan:
+        call = Call("q_latent", arguments[_Q_LATENT], stream)
+        native = self._converted(call, arguments)
+        dtype = result_dtype(native[_Q_LATENT], native[_OUT], out_dtype)
+        if native[_OUT] is None and out_dtype is not None:
+            _, native[_OUT] = call.result("out", None, _out_shape(native[_Q_LATENT], width), dtype)
+        [(kernel, workspace_bytes)] = rows_from(self._native_plan, *native)
         return MlaPlan(kernel, workspace_bytes)
 
-    def _converted(self, call: Call, tensors: tuple[Tensor, ...]) -> list[Tensor]:
-        """A call leaves out the last tensors when they are absent, and a cache's scale may be a number."""
-        return [
-            tensor
-            if type(tensor) is float and name.endswith("cache.scale")
-            else (call.write if name in _WRITTEN else call.read)(name, tensor)
-            for name, tensor in zip(self._tensor_names, tensors, strict=False)
-        ]
+    def _converted(self, call: Call, arguments: Arguments) -> list[Any]:
+        native = list(arguments)
+        for index, (name, value) in enumerate(zip(self._names, arguments, strict=False)):
+            if name is not None and not (type(value) is float and name.endswith("cache.scale")):
+                native[index] = call.write(name, value) if name in _WRITTEN else call.read(name, value)
+        native[_STREAM] = call.stream
+        return native
 
 
-def planned_options(operator: Callable[..., Any], given: dict[str, Any]) -> tuple[dict[str, Any], list[Any]]:
-    """Fills in an operator's defaults, and sets apart the options that `Operator.plan` takes itself."""
-    options = {"scale": None} | (operator.__kwdefaults__ or {})
-    if unknown := given.keys() - options.keys():
+def with_defaults(operator: Callable[..., Any], given: dict[str, Any]) -> dict[str, Any]:
+    """Every option of an operator, from those that were given to plan it."""
+    defaults = {"scale": None} | (operator.__kwdefaults__ or {})
+    if unknown := given.keys() - defaults.keys():
         raise TypeError(f"plan_{operator.__name__}() got an unexpected keyword argument {unknown.pop()!r}")
-    options |= given
-    return options, [options.pop(name) for name in ("out", "out_dtype", "plan", "stream")]
+    return defaults | given
 
 
-def _kernel_of(plan: MlaPlan) -> str:
+def kernel_of(plan: MlaPlan) -> str:
     if not isinstance(plan, MlaPlan):
         raise TypeError(f"plan is of type {type(plan).__name__}; it must come from plan_mla or plan_sparse_mla")
     return plan.kernel

@@ -7,7 +7,8 @@ from latentia._call import DTYPE_OF_FORMAT, Call, dtype_name
 from latentia._frameworks import Tensor, framework_of
 from latentia._native import library, rows_from
 
-CACHE_TENSORS = ("cache.data", "cache.rope", "cache.scale")
+# A cache goes to the compiled library as its format's code, its rope_dim and these tensors.
+CACHE_ARGUMENTS = (None, None, "cache.data", "cache.rope", "cache.scale")
 
 
 class _Fp8Format(NamedTuple):

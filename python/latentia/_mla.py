@@ -3,14 +3,15 @@
 from numbers import Integral
 from typing import Any, TypeAlias
 
-from latentia._attention import Arguments, MlaPlan, Operator, planned_options
-from latentia._cache import CACHE_TENSORS, LatentCache, not_a_cache
+from latentia._attention import Arguments, MlaPlan, Operator, kernel_of, with_defaults
+from latentia._cache import CACHE_ARGUMENTS, LatentCache, not_a_cache
+from latentia._call import stream_handle
 from latentia._frameworks import Tensor
 from latentia._native import library
 
 Window: TypeAlias = int | tuple[int | None, int | None] | None
 
-_OPERATOR = Operator(library.mla, library.plan_mla, (*CACHE_TENSORS, "page_table", "kv_lengths", "kv_starts"))
+_OPERATOR = Operator(library.mla, library.plan_mla, (*CACHE_ARGUMENTS, "page_table", "kv_lengths", "kv_starts"))
 
 
 def mla(
@@ -49,24 +50,27 @@ def mla(
     """
     arguments = _arguments(
         q_latent, q_rope, cache, page_table, kv_lengths, scale, causal, window, sink_tokens, sink_logits,
-        lse_includes_sink, align, kv_starts, q_offsets, max_q_len, lse, workspace, batch_invariant, kernel, splits,
+        lse_includes_sink, align, kv_starts, q_offsets, max_q_len, out, lse, workspace, plan, stream, batch_invariant,
+        kernel, splits,
     )  # fmt: skip
-    return _OPERATOR.run(arguments, None, out, out_dtype, plan, stream)
+    return _OPERATOR.run(arguments, None, out_dtype, stream, True)
 
 
 def plan_mla(
     q_latent: Tensor, q_rope: Tensor, cache: LatentCache, page_table: Tensor, kv_lengths: Tensor, **options: Any
 ) -> MlaPlan:
     """Checks the arguments of `mla` and returns its choice of kernel and its workspace size. It reads no values."""
-    options, shared = planned_options(mla, options)
-    return _OPERATOR.plan(_arguments(q_latent, q_rope, cache, page_table, kv_lengths, **options), None, *shared)
+    options = with_defaults(mla, options)
+    out_dtype = options.pop("out_dtype")
+    arguments = _arguments(q_latent, q_rope, cache, page_table, kv_lengths, **options)
+    return _OPERATOR.plan(arguments, None, out_dtype, options["stream"])
 
 
 def _arguments(
     q_latent: Tensor, q_rope: Tensor, cache: LatentCache, page_table: Tensor, kv_lengths: Tensor, scale: float,
     causal: bool, window: Window, sink_tokens: int, sink_logits: Tensor, lse_includes_sink: bool, align: str,
-    kv_starts: Tensor, q_offsets: Tensor, max_q_len: int | None, lse: Tensor, workspace: Tensor, batch_invariant: bool,
-    kernel: str | None, splits: int | None,
+    kv_starts: Tensor, q_offsets: Tensor, max_q_len: int | None, out: Tensor, lse: Tensor, workspace: Tensor,
+    plan: MlaPlan | None, stream: Any, batch_invariant: bool, kernel: str | None, splits: int | None,
 ) -> Arguments:  # fmt: skip
     if not isinstance(cache, LatentCache):
         raise not_a_cache("cache", cache)
@@ -75,11 +79,11 @@ def _arguments(
         raise ValueError(f"align is {align!r}; it must be 'bottom_right' or 'top_left'")
     left, right = (None, None) if window is None else _window_sides(window)
     return (
+        out, q_latent, q_rope, sink_logits, workspace, lse, q_offsets,
+        None if stream is None else stream_handle(stream), None if plan is None else kernel_of(plan),
         scale, lse_includes_sink, batch_invariant, kernel, splits,
-        cache._format_code, cache.rope_dim, max_q_len, causal, left, right, sink_tokens, top_left,
-    ), (
-        q_latent, q_rope, sink_logits, workspace, lse, q_offsets,
-        cache.data, cache.rope, cache.scale, page_table, kv_lengths, kv_starts,
+        cache._format_code, cache.rope_dim, cache.data, cache.rope, cache.scale, page_table, kv_lengths, kv_starts,
+        max_q_len, causal, left, right, sink_tokens, top_left,
     )  # fmt: skip
 
 

@@ -2,19 +2,17 @@
 
 from typing import Any, TypeAlias
 
-from latentia._attention import Arguments, MlaPlan, Operator, planned_options
-from latentia._cache import CACHE_TENSORS, LatentCache, not_a_cache
+from latentia._attention import Arguments, MlaPlan, Operator, kernel_of, with_defaults
+from latentia._cache import CACHE_ARGUMENTS, LatentCache, not_a_cache
+from latentia._call import stream_handle
 from latentia._frameworks import DIRECT_TYPE, Tensor
 from latentia._native import library
 
 Extra: TypeAlias = tuple[LatentCache, Tensor, Tensor] | tuple[LatentCache, Tensor, Tensor, Tensor] | None
 
-_LIST_TENSORS = (*CACHE_TENSORS, "indices", "counts", "page_table")
-_OPERATOR = Operator(
-    library.sparse_mla,
-    library.plan_sparse_mla,
-    ("max_logits", *_LIST_TENSORS, *(f"extra.{name}" for name in _LIST_TENSORS)),
-)
+_LIST = (*CACHE_ARGUMENTS, "indices", "counts", "page_table")
+_EXTRA_LIST = tuple(name and f"extra.{name}" for name in _LIST)
+_OPERATOR = Operator(library.sparse_mla, library.plan_sparse_mla, ("max_logits", None, *_LIST, *_EXTRA_LIST))
 
 
 def sparse_mla(
@@ -51,16 +49,18 @@ def sparse_mla(
     """
     arguments = _arguments(
         q_latent, q_rope, cache, indices, scale, counts, extra, sink_logits, lse_includes_sink, page_table, q_offsets,
-        max_q_len, lse, max_logits, workspace, batch_invariant, kernel, splits,
+        max_q_len, out, lse, max_logits, workspace, plan, stream, batch_invariant, kernel, splits,
     )  # fmt: skip
     may_be_direct = max_logits is None or (type(max_logits) is DIRECT_TYPE and not max_logits.requires_grad)
-    return _OPERATOR.run(arguments, _out_width(cache), out, out_dtype, plan, stream, may_be_direct)
+    return _OPERATOR.run(arguments, _out_width(cache), out_dtype, stream, may_be_direct)
 
 
 def plan_sparse_mla(q_latent: Tensor, q_rope: Tensor, cache: LatentCache, indices: Tensor, **options: Any) -> MlaPlan:
     """Checks the arguments of `sparse_mla` and returns its choice of kernel and its workspace size. Reads no values."""
-    options, shared = planned_options(sparse_mla, options)
-    return _OPERATOR.plan(_arguments(q_latent, q_rope, cache, indices, **options), _out_width(cache), *shared)
+    options = with_defaults(sparse_mla, options)
+    out_dtype = options.pop("out_dtype")
+    arguments = _arguments(q_latent, q_rope, cache, indices, **options)
+    return _OPERATOR.plan(arguments, _out_width(cache), out_dtype, options["stream"])
 
 
 def _out_width(cache: LatentCache) -> int | None:
@@ -70,21 +70,22 @@ def _out_width(cache: LatentCache) -> int | None:
 def _arguments(
     q_latent: Tensor, q_rope: Tensor, cache: LatentCache, indices: Tensor, scale: float, counts: Tensor, extra: Extra,
     sink_logits: Tensor, lse_includes_sink: bool, page_table: Tensor, q_offsets: Tensor, max_q_len: int | None,
-    lse: Tensor, max_logits: Tensor, workspace: Tensor, batch_invariant: bool, kernel: str | None, splits: int | None,
+    out: Tensor, lse: Tensor, max_logits: Tensor, workspace: Tensor, plan: MlaPlan | None, stream: Any,
+    batch_invariant: bool, kernel: str | None, splits: int | None,
 ) -> Arguments:  # fmt: skip
     if not isinstance(cache, LatentCache):
         raise not_a_cache("cache", cache)
-    options = (
+    arguments = (
+        out, q_latent, q_rope, sink_logits, workspace, lse, q_offsets,
+        None if stream is None else stream_handle(stream), None if plan is None else kernel_of(plan),
         scale, lse_includes_sink, batch_invariant, kernel, splits,
-        cache._format_code, cache.rope_dim, max_q_len, extra is not None,
+        max_logits, max_q_len,
+        cache._format_code, cache.rope_dim, cache.data, cache.rope, cache.scale, indices, counts, page_table,
     )  # fmt: skip
-    tensors = (
-        q_latent, q_rope, sink_logits, workspace, lse, q_offsets,
-        max_logits, cache.data, cache.rope, cache.scale, indices, counts, page_table,
-    )  # fmt: skip
-    if extra is None:
-        return options, tensors
+    return arguments if extra is None else arguments + _extra_arguments(extra)
 
+
+def _extra_arguments(extra: Any) -> Arguments:
     if not isinstance(extra, (tuple, list)):
         raise TypeError(f"extra is of type {type(extra).__name__}; it must be a tuple (cache, indices, counts)")
     if len(extra) not in (3, 4):
@@ -92,8 +93,5 @@ def _arguments(
     cache = extra[0]
     if not isinstance(cache, LatentCache):
         raise not_a_cache("extra.cache", cache)
-    extra_table = extra[3] if len(extra) == 4 else None
-    return (
-        (*options, cache._format_code, cache.rope_dim),
-        (*tensors, cache.data, cache.rope, cache.scale, extra[1], extra[2], extra_table),
-    )
+    page_table = extra[3] if len(extra) == 4 else None
+    return cache._format_code, cache.rope_dim, cache.data, cache.rope, cache.scale, extra[1], extra[2], page_table

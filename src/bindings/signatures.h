@@ -10,8 +10,7 @@ namespace latentia::bindings {
 
 LatentCache read_cache(Arguments& arguments);
 
-// The output and the stream come first, then the other options, then the tensors, which Python converts as one run.
-// `options` points into the object, so it cannot be copied.
+// The arguments that operators share come first. `options` points into the object, so it cannot be copied.
 template <class Inputs, class Options>
 struct Signature {
   Inputs inputs;
