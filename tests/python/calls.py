@@ -1,14 +1,18 @@
-"""Runs a case through `lt.mla` on one kernel, with NaN in the outputs and the workspace."""
+"""Runs a case through `lt.mla` or `lt.sparse_mla` on one kernel, with NaN in the outputs and the workspace."""
 
+import contextlib
 import dataclasses
 
 import numpy as np
 import pytest
 from memory import BF16, FP16, FP32, Memory, bits
+from sparse_cases import SparseCase
 
 import latentia as lt
 
 DELAY_CYCLES = 20_000_000  # about 10 ms: far longer than the host takes to queue a call
+EVERY_SCHEDULE = {"unsplit": {"splits": 1}, "split": {"splits": 4}, "invariant": {"batch_invariant": True}}
+SCHEDULES = pytest.mark.parametrize("options", EVERY_SCHEDULE.values(), ids=EVERY_SCHEDULE)
 
 
 @dataclasses.dataclass
@@ -19,17 +23,24 @@ class Target:
     memory: Memory
 
     @property
+    def is_amx(self):
+        return self.kernel in ("cpu_amx", "cpu_sparse_amx")
+
+    @property
     def dtypes(self):
         """The 16-bit types that the kernel takes, the most precise first."""
-        return [BF16] if self.kernel == "cpu_amx" else [FP16, BF16]
+        return [BF16] if self.is_amx else [FP16, BF16]
 
     def serves(self, case):
-        if self.kernel != "cpu_amx":
+        if not self.is_amx:
             return True
-        return case.q.dtype == case.keys[0].dtype == BF16 and case.latent_dim % 64 == case.rope_dim % 32 == 0
+        return case.q.dtype == case.key_dtype == BF16 and case.latent_dim % 64 == case.rope_dim % 32 == 0
+
+    def call(self, case, **options):
+        return (SparseCall if isinstance(case, SparseCase) else Call)(self, case, **options)
 
     def run(self, case, **options):
-        return Call(self, case, **options).run()
+        return self.call(case, **options).run()
 
     def check(self, case, **options):
         result = self.run(case, **options)
@@ -37,10 +48,11 @@ class Target:
         return result
 
 
-class Call:
-    """A case in a target's memory. `arguments` holds everything that `lt.mla` is given, by name.
+class AttentionCall:
+    """A case in a target's memory. `arguments` holds everything that the operator is given, by name.
 
     The layout "fused" slices both parts of the query from one tensor; for the others see `memory.strides_of`.
+    Subclasses name their `operator` and place the keys.
     """
 
     def __init__(
@@ -49,55 +61,131 @@ class Call:
         if not target.serves(case):
             pytest.skip(f"{target.kernel} does not take this dtype or width")
         self.memory = memory = target.memory
-        gaps = "padded" if layout == "padded" else "packed"
-
-        def place(value):
-            if not isinstance(value, np.ndarray):
-                return value
-            return memory.put(value.astype(index_dtype) if value.dtype.kind == "i" else value, gaps)
+        self._layout, self._index_dtype = layout, index_dtype
+        self._gaps = "padded" if layout == "padded" else "packed"
 
         if layout == "fused":
             q_latent, q_rope = case.split(memory.put(case.q))
         else:
             q_latent, q_rope = (memory.put(part, layout) for part in case.split(case.q))
-        data, rope = case.split(case.pool) if separate_rope else (case.pool, None)
-        cache = lt.LatentCache(memory.put(data, layout), rope=memory.put(rope, gaps), rope_dim=case.rope_dim)
-        named = {"page_table": case.page_table, "kv_lengths": case.kv_lengths, **case.all_options, **options}
         rows = case.q.shape[:-1]
         self.arguments = {
             "q_latent": q_latent,
             "q_rope": q_rope,
-            "cache": cache,
             "kernel": target.kernel,
-            "out": memory.blank((*rows, case.latent_dim), case.q.dtype if out_dtype is None else out_dtype, layout),
+            "out": memory.blank((*rows, case.value_dim), case.q.dtype if out_dtype is None else out_dtype, layout),
             "lse": memory.blank(rows, FP32, layout),
-        } | {name: place(value) for name, value in named.items()}
-        self.plan = lt.plan_mla(**self.arguments)
+            **self._place_keys(case, separate_rope),
+            **{name: self._place(value) for name, value in (case.all_options | options).items()},
+        }
+        if self.arguments.get("max_logits") is True:
+            self.arguments["max_logits"] = memory.blank(rows, FP32, self._gaps)
+        self.plan = getattr(lt, f"plan_{self.operator}")(**self.arguments)
         self.arguments["workspace"] = memory.blank((self.plan.workspace_bytes,), np.uint8)
+
+    def _place(self, value, layout=None):
+        if not isinstance(value, np.ndarray):
+            return value
+        values = value.astype(self._index_dtype) if value.dtype.kind == "i" else value
+        return self.memory.put(values, layout or self._gaps)
+
+    def _place_rows(self, case, pool, separate_rope, layout):
+        data, rope = case.split(pool) if separate_rope else (pool, None)
+        return lt.LatentCache(self.memory.put(data, layout), rope=self._place(rope), rope_dim=case.rope_dim)
 
     def __getitem__(self, name):
         return self.arguments[name]
 
+    @property
+    def _max_logits(self):
+        return [] if self.arguments.get("max_logits") is None else [self["max_logits"]]
+
     def launch(self, **changes):
-        """Calls `lt.mla` without waiting for a GPU."""
-        return lt.mla(**self.arguments | changes)
+        """Calls the operator without waiting for a GPU."""
+        return getattr(lt, self.operator)(**self.arguments | changes)
 
     def run(self, **changes):
-        return self.memory.get_all(self.launch(**changes))
+        """`(out, lse)`, and the largest logits too if the call was made with `max_logits=True`."""
+        return self.memory.get_all([*self.launch(**changes), *self._max_logits])
 
     def result(self):
-        return self.memory.get_all((self["out"], self["lse"]))
+        return self.memory.get_all([self["out"], self["lse"], *self._max_logits])
+
+    def fill_results(self, value):
+        for tensor in (self["out"], self["lse"], *self._max_logits):
+            tensor[...] = value
 
     def load(self, case):
         """Overwrites the inputs in place with those of a case of the same capacity, and the outputs with NaN."""
-        q_latent, q_rope = case.split(case.q)
-        inputs = {"q_latent": q_latent, "q_rope": q_rope, "page_table": case.page_table, "kv_lengths": case.kv_lengths}
-        for name, values in inputs.items():
-            self.memory.write(self[name], values)
-        self.memory.write(self["cache"].data, case.pool)
-        self["out"][...] = np.nan
-        self["lse"][...] = np.nan
+        queries = zip((self["q_latent"], self["q_rope"]), case.split(case.q), strict=True)
+        for tensor, values in [*queries, *self._key_inputs(case)]:
+            self.memory.write(tensor, values)
+        self.fill_results(np.nan)
+
+    def check_nan_rows(self, expected, tokens):
+        """The output and the LSE of these tokens are NaN, and all the others are as expected."""
+        self.fill_results(0)  # so that the NaN has to come from the kernel
+        out, lse, *_ = self.run()
+        for array, exact in [(out, expected.out), (lse, expected.lse)]:
+            assert np.isnan(array[tokens].astype(FP32)).all()
+            array[tokens] = exact[tokens]
+        expected.check(out, lse)
 
     def assert_nothing_written(self):
         for array in (*self.result(), self.memory.get(self["workspace"])):
             assert (bits(array) == -1).all()
+
+
+class Call(AttentionCall):
+    operator = "mla"
+
+    @property
+    def index_tensors(self):
+        return [self["kv_lengths"], self["page_table"]]
+
+    def _place_keys(self, case, separate_rope):
+        return {
+            "cache": self._place_rows(case, case.pool, separate_rope, self._layout),
+            "page_table": self._place(case.page_table),
+            "kv_lengths": self._place(case.kv_lengths),
+        }
+
+    def _key_inputs(self, case):
+        return zip(
+            [self["cache"].data, *self.index_tensors], [case.pool, case.kv_lengths, case.page_table], strict=True
+        )
+
+
+class SparseCall(AttentionCall):
+    """Each list's `Storage` decides how its FP8 pages are laid out."""
+
+    operator = "sparse_mla"
+
+    @property
+    def index_tensors(self):
+        return [tensor for _, *tensors in self._lists for tensor in tensors if tensor is not None]
+
+    def _place_keys(self, case, separate_rope):
+        def place(listed):
+            if listed.storage.format:
+                cache = listed.storage.place(self.memory, listed.cache)
+            else:
+                cache = self._place_rows(case, listed.cache.data, separate_rope, self._layout)
+            indices = self._place(listed.indices, self._layout)
+            return cache, indices, self._place(listed.counts), self._place(listed.page_table)
+
+        self._lists = [place(listed) for listed in case.lists]
+        return case.by_name(*self._lists)
+
+    def _key_inputs(self, case):
+        for (cache, *tensors), listed in zip(self._lists, case.lists, strict=True):
+            arrays = listed.cache.data, listed.cache.scale, listed.indices, listed.counts, listed.page_table
+            pairs = zip((cache.data, cache.scale, *tensors), arrays, strict=True)
+            yield from ((tensor, values) for tensor, values in pairs if values is not None)
+
+
+@contextlib.contextmanager
+def refused(call, error, argument):
+    with pytest.raises(error, match=rf"\b{argument}\b"):
+        yield
+    call.assert_nothing_written()

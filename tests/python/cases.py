@@ -15,8 +15,21 @@ PROBE_SCALE = 1 / 8
 WIDTHS = ((512, 64), (512, 0), (256, 64), (256, 32))
 
 
+class Problem:
+    """What dense and sparse cases share. Each is a dataclass with `options`, a `latent_dim` and a `rope_dim`."""
+
+    def but(self, **changes):
+        """A copy with other fields or options."""
+        fields = {field.name: changes.pop(field.name) for field in dataclasses.fields(self) if field.name in changes}
+        return dataclasses.replace(self, options=self.options | changes, **fields)
+
+    def split(self, rows):
+        """The latent part and the rotary part, which is None if it has no width."""
+        return rows[..., : self.latent_dim], rows[..., self.latent_dim :] if self.rope_dim else None
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
-class Case:
+class Case(Problem):
     """A batch of requests. Its pages are shuffled, and every slot that no query sees holds `garbage`."""
 
     queries: list  # [tokens, heads, row] for each request
@@ -29,11 +42,6 @@ class Case:
     garbage: float = math.nan
     unused_entry: int = -1
 
-    def but(self, **changes):
-        """A copy with other fields or options."""
-        fields = {field.name: changes.pop(field.name) for field in dataclasses.fields(self) if field.name in changes}
-        return dataclasses.replace(self, options=self.options | changes, **fields)
-
     def select(self, requests):
         """A batch of some of these requests, packed if their query lengths differ."""
         queries = [self.queries[request] for request in requests]
@@ -45,18 +53,24 @@ class Case:
             kv_starts=None if starts is None else starts[list(requests)],
         )
 
+    def tokens_of(self, request):
+        return slice(*self.q_offsets[request : request + 2]) if self.ragged else request
+
     def rows_of(self, request, result):
         """One request's part of `(out, lse)`."""
-        rows = slice(*self.q_offsets[request : request + 2]) if self.ragged else request
-        return tuple(array[rows] for array in result)
-
-    def split(self, rows):
-        """The latent part and the rotary part, which is None if it has no width."""
-        return rows[..., : self.latent_dim], rows[..., self.latent_dim :] if self.rope_dim else None
+        return tuple(array[self.tokens_of(request)] for array in result)
 
     @property
     def rope_dim(self):
         return self.queries[0].shape[-1] - self.latent_dim
+
+    @property
+    def value_dim(self):
+        return self.latent_dim
+
+    @property
+    def key_dtype(self):
+        return self.keys[0].dtype
 
     @property
     def kv_lengths(self):

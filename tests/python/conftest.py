@@ -1,5 +1,6 @@
 """Runs each test on every kernel (the `target` fixture), or in every kind of memory (the `memory` fixture).
 
+The kernels are those of `lt.sparse_mla` under the marker `sparse`, and otherwise those of `lt.mla`.
 `-k sm90` selects all that runs on a Hopper card. Kernels that cannot run on this machine report as skipped.
 """
 
@@ -12,7 +13,7 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 import pytest
 
-pytest.register_assert_rewrite("calls", "cases", "memory")
+pytest.register_assert_rewrite("calls", "cases", "gpu", "memory", "pools", "sparse_cases")
 
 from calls import Target  # noqa: E402
 from memory import NumpyMemory, TorchMemory  # noqa: E402
@@ -28,15 +29,16 @@ ON_GPU = [pytest.mark.gpu, pytest.mark.skipif(GPU is None, reason=NO_GPU)]
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: runs on a GPU")
     config.addinivalue_line("markers", "gigabytes: reserves about 9 GB, of which it touches little")
+    config.addinivalue_line("markers", "sparse: tests lt.sparse_mla")
     config.addinivalue_line("markers", "sanitizer: small cases that reach every path, for compute-sanitizer")
 
 
-def targets(backend):
+def targets(operator, backend):
     """Each kernel of a back end by name, and automatic selection. Only the second takes PyTorch tensors on the CPU."""
     on_gpu = backend == "cuda"
     marks = ON_GPU if on_gpu else []
     for kernel in lt.kernels():
-        if (kernel.operator, kernel.backend) == ("mla", backend):
+        if (kernel.operator, kernel.backend) == (operator, backend):
             skip = pytest.mark.skipif(not kernel.available, reason=f"{kernel.name} cannot run on this machine")
             yield pytest.param((kernel.name, "torch_cuda" if on_gpu else "numpy"), id=kernel.name, marks=[*marks, skip])
     yield pytest.param((None, f"torch_{backend}"), id=f"{GPU_ID if on_gpu else 'torch_cpu'}_automatic", marks=marks)
@@ -44,19 +46,23 @@ def targets(backend):
 
 GPU_MEMORY = pytest.param("torch_cuda", id=GPU_ID, marks=ON_GPU)
 PARAMETERS = {
-    "target": [*targets("cpu"), *targets("cuda")],
-    "cpu_target": [*targets("cpu")],
-    "gpu_target": [*targets("cuda")],
-    "memory": ["numpy", "torch_cpu", GPU_MEMORY],
-    "gpu_memory": [GPU_MEMORY],
+    operator: {
+        "target": [*targets(operator, "cpu"), *targets(operator, "cuda")],
+        "cpu_target": [*targets(operator, "cpu")],
+        "gpu_target": [*targets(operator, "cuda")],
+        "memory": ["numpy", "torch_cpu", GPU_MEMORY],
+        "gpu_memory": [GPU_MEMORY],
+    }
+    for operator in ("mla", "sparse_mla")
 }
 
 
 # Coming last makes the kernel vary fastest, so that neighbouring tests share a cached case.
 @pytest.hookimpl(trylast=True)
 def pytest_generate_tests(metafunc):
-    for fixture in PARAMETERS.keys() & metafunc.fixturenames:
-        metafunc.parametrize(fixture, PARAMETERS[fixture], indirect=True)
+    parameters = PARAMETERS["sparse_mla" if metafunc.definition.get_closest_marker("sparse") else "mla"]
+    for fixture in parameters.keys() & metafunc.fixturenames:
+        metafunc.parametrize(fixture, parameters[fixture], indirect=True)
 
 
 def open_memory(request, library):

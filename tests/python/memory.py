@@ -27,7 +27,12 @@ def assert_same_bits(actual, expected):
 
 
 def strides_of(shape, layout):
-    """Strides in elements. "padded" leaves a gap after every dimension; "transposed" reverses all but the last."""
+    """Strides in elements. "padded" leaves a gap after every dimension; "transposed" reverses all but the last.
+
+    A tuple is the strides themselves.
+    """
+    if isinstance(layout, tuple):
+        return layout
     last = len(shape) - 1
     inner_to_outer = [last, *range(last)] if layout == "transposed" else range(last, -1, -1)
     strides, step = [0] * len(shape), 1

@@ -2,14 +2,11 @@
 
 import numpy as np
 import pytest
-from calls import Call, Target
+from calls import SCHEDULES, Call, Target
 from cases import random_case
 from memory import FP32
 
 LENGTHS = (100, 300, 0, 700)
-SCHEDULES = pytest.mark.parametrize(
-    "options", [{"splits": 1}, {"splits": 4}, {"batch_invariant": True}], ids=["unsplit", "split", "invariant"]
-)
 
 
 def check_bad_value(target, case, name, index, value, request=1, **options):
@@ -20,16 +17,8 @@ def check_bad_value(target, case, name, index, value, request=1, **options):
         with pytest.raises(ValueError, match=name):
             call.launch()
         call.assert_nothing_written()
-        return
-
-    call["out"][...] = 0  # so that the NaN has to come from the kernel
-    call["lse"][...] = 0
-    result = call.run()
-    exact = case.rows_of(request, (case.expected.out, case.expected.lse))
-    for rows, exact_rows in zip(case.rows_of(request, result), exact, strict=True):
-        assert np.isnan(rows.astype(FP32)).all()
-        rows[...] = exact_rows
-    case.expected.check(*result)
+    else:
+        call.check_nan_rows(case.expected, case.tokens_of(request))
 
 
 @SCHEDULES

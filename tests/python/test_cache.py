@@ -3,47 +3,12 @@
 import numpy as np
 import pytest
 from calls import Call
-from cases import WIDTHS, normal, random_case
+from cases import WIDTHS, random_case
 from memory import BF16, FP16, FP32, assert_same_bits, bits
+from pools import Fp8Pool, Pool
+from storage import FP8_FORMATS, FP8_VARIANTS
 
 import latentia as lt
-
-
-class Pool:
-    """A cache of random rows, with a NumPy copy of what it should hold."""
-
-    def __init__(self, memory, page_size=16, widths=(512, 64), dtype=BF16, separate_rope=False, **placement):
-        self.memory, self.latent_dim, self.placement = memory, widths[0], placement
-        self.generator = np.random.default_rng(page_size)
-        self.rows = normal(self.generator, (-(-80 // page_size) * page_size, sum(widths)), dtype)
-        pages = self.rows.reshape(-1, page_size, sum(widths))
-        self.tensors = [self.put(part) for part in (self.split(pages) if separate_rope else [pages])]
-        self.cache = lt.LatentCache(
-            self.tensors[0], rope=self.tensors[1] if separate_rope else None, rope_dim=widths[1]
-        )
-
-    def split(self, rows):
-        return np.split(rows, [self.latent_dim], axis=-1)
-
-    def put(self, values):
-        return self.memory.put(values, **self.placement) if values.shape[-1] else None
-
-    def append(self, slots, index_dtype=np.int32):
-        """Appends new rows, and expects them in the slots that the cache has."""
-        slots = np.array(slots, index_dtype)
-        rows = normal(self.generator, (len(slots), self.rows.shape[1]), self.rows.dtype)
-        self.cache.append(*map(self.put, self.split(rows)), self.memory.put(slots))
-        inside = (slots >= 0) & (slots < len(self.rows))
-        self.rows[slots[inside]] = rows[inside]
-
-    def gather(self, slots, index_dtype=np.int32):
-        parts = self.cache.gather(self.memory.put(np.array(slots, index_dtype)))
-        return np.concatenate([self.memory.get(part) for part in parts if part is not None], axis=-1)
-
-    def assert_as_expected(self):
-        held = np.concatenate(self.memory.get_all(self.tensors), axis=-1)
-        assert_same_bits([held.reshape(self.rows.shape)], [self.rows])
-
 
 POOLS = [
     *({"widths": widths} for widths in WIDTHS),
@@ -54,33 +19,46 @@ POOLS = [
     {"layout": "padded"},
     {"layout": "transposed"},
     {"shift": 1},
+    *({"storage": storage} for storage in FP8_VARIANTS),
+    *(
+        {"storage": storage} | options
+        for storage in FP8_FORMATS
+        for options in ({"dtype": FP16}, {"dtype": FP32}, {"layout": "padded"}, {"shift": 1})
+    ),
 ]
+EVERY_FORMAT = pytest.mark.parametrize("options", [{}, *({"storage": storage} for storage in FP8_FORMATS)], ids=str)
+
+
+def open_pool(memory, options):
+    return (Fp8Pool if "storage" in options else Pool)(memory, **options)
 
 
 @pytest.mark.parametrize("index_dtype", [np.int32, np.int64])
 @pytest.mark.parametrize("options", POOLS, ids=str)
 def test_append_changes_only_its_slots_and_gather_reads_them(memory, options, index_dtype):
-    pool = Pool(memory, **options)
+    pool = open_pool(memory, options)
     pool.append([5, -1, 70, -1], index_dtype)
     pool.assert_as_expected()
     last = len(pool.rows) - 1
     pool.append([last, 0, 16, 15], index_dtype)
     pool.assert_as_expected()
     slots = [70, 5, 5, 0, last, 33]
-    assert_same_bits([pool.gather(slots, index_dtype)], [pool.rows[slots]])
+    assert_same_bits([pool.gather(slots, index_dtype)], [pool.gathered_rows()[slots]])
 
 
-def test_padding_gathers_as_zeros(memory):
-    pool = Pool(memory)
-    zeros = np.zeros(576, BF16)
-    assert_same_bits(pool.gather([-1, 3, -1]), [zeros, pool.rows[3], zeros])
+@EVERY_FORMAT
+def test_padding_gathers_as_zeros(memory, options):
+    pool = open_pool(memory, options)
+    row = pool.gathered_rows()[3]
+    assert_same_bits(pool.gather([-1, 3, -1]), [np.zeros_like(row), row, np.zeros_like(row)])
 
 
-def test_no_slots(memory):
-    pool = Pool(memory)
+@EVERY_FORMAT
+def test_no_slots(memory, options):
+    pool = open_pool(memory, options)
     pool.append([])
     pool.assert_as_expected()
-    assert pool.gather([]).shape == (0, 576)
+    assert pool.gather([]).shape == (0, pool.rows.shape[1])
 
 
 def test_every_bit_pattern_survives_and_many_tokens_fit_one_call(memory):
@@ -93,11 +71,13 @@ def test_every_bit_pattern_survives_and_many_tokens_fit_one_call(memory):
     assert_same_bits(memory.get_all(cache.gather(slots)), parts)
 
 
-@pytest.mark.parametrize(("slot", "index_dtype"), [(80, np.int32), (2**31 - 1, np.int32), (2**32 + 1, np.int64)])
+@EVERY_FORMAT
+@pytest.mark.parametrize(("slot", "index_dtype"), [(None, np.int32), (2**31 - 1, np.int32), (2**32 + 1, np.int64)])
 @pytest.mark.parametrize("check", ["0", "1"])
-def test_slot_past_the_cache(memory, monkeypatch, check, slot, index_dtype):
+def test_slot_past_the_cache(memory, monkeypatch, check, slot, index_dtype, options):
     monkeypatch.setenv("LATENTIA_CHECK", check)
-    pool = Pool(memory)
+    pool = open_pool(memory, options)
+    slot = slot or len(pool.rows)
     if memory.checks_values:
         for move in (pool.append, pool.gather):
             with pytest.raises(ValueError, match="slots"):
@@ -105,7 +85,7 @@ def test_slot_past_the_cache(memory, monkeypatch, check, slot, index_dtype):
     else:
         pool.append([3, slot], index_dtype)
         inside, outside = pool.gather([3, slot], index_dtype)
-        assert_same_bits([inside], [pool.rows[3]])
+        assert_same_bits([inside], [pool.gathered_rows()[3]])
         assert np.isnan(outside.astype(FP32)).all()
     pool.assert_as_expected()
 

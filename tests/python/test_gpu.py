@@ -4,18 +4,10 @@ import numpy as np
 import pytest
 from calls import DELAY_CYCLES, Call, Target
 from cases import random_case
+from gpu import capture, check_thousand_calls
 from memory import TorchMemory, assert_same_bits
 
 import latentia as lt
-
-
-def capture(memory, work):
-    """A graph of `work`, and what it returned. The capture fails if the work synchronises or calls cudaMalloc."""
-    cuda = memory.torch.cuda
-    work()  # the warm-up that PyTorch asks for
-    graph = cuda.CUDAGraph()
-    with cuda.graph(graph, capture_error_mode="thread_local"):
-        return graph, work()
 
 
 @pytest.mark.parametrize("heads", [16, 128])
@@ -100,32 +92,8 @@ def test_two_streams_run_side_by_side(gpu_target, own_workspace):
 
 @pytest.mark.parametrize("heads", [16, 128])
 def test_thousand_calls_back_to_back_under_load(gpu_target, heads):
-    """The kernel before each call writes its lengths. A graph leaves no gap between the two."""
-    torch, memory = gpu_target.memory.torch, gpu_target.memory
     call = Call(gpu_target, random_case((1025, 257, 600, 64), heads))
-    lengths = [memory.put(np.array(values, np.int32)) for values in [(1025, 0, 255, 64), (256, 257, 600, 1)]]
-    expected = [call.launch(kv_lengths=values, out=None, lse=None) for values in lengths]
-    results = [[torch.empty_like(tensor) for tensor in expected[0]] for _ in range(20)]
-
-    def twenty_calls():
-        for step, (out, lse) in enumerate(results):
-            torch.add(lengths[step % 2], 0, out=call["kv_lengths"])
-            call.launch(out=out, lse=lse)
-
-    graph, _ = capture(memory, twenty_calls)
-    load, other_stream = torch.zeros(2**24, device=memory.device), torch.cuda.Stream()
-    wanted = [torch.stack([pair[part] for pair in expected] * 10) for part in range(2)]
-    differences = torch.zeros((), dtype=torch.int64, device=memory.device)
-    torch.cuda.synchronize()
-    for _ in range(50):
-        with torch.cuda.stream(other_stream):
-            for _ in range(4):
-                load.add_(1)
-        graph.replay()
-        for part in range(2):
-            differences += (torch.stack([pair[part] for pair in results]) != wanted[part]).sum()
-    torch.cuda.synchronize()
-    assert differences.item() == 0
+    check_thousand_calls(call, "kv_lengths", [(1025, 0, 255, 64), (256, 257, 600, 1)])
 
 
 def test_tensors_on_a_device_that_is_not_current(gpu_memory):

@@ -1,11 +1,10 @@
 """A bad argument to `lt.mla` raises an exception that names it, before anything is written."""
 
-import contextlib
 import math
 
 import numpy as np
 import pytest
-from calls import Call, Target
+from calls import Call, Target, refused
 from cases import random_case
 from memory import BF16, FP16, FP32, NumpyMemory
 
@@ -23,13 +22,6 @@ def call(memory):
 @pytest.fixture
 def ragged_call(memory):
     return Call(Target(None, memory), random_case((70, 5), 4, (1, 3)))
-
-
-@contextlib.contextmanager
-def refused(call, error, argument):
-    with pytest.raises(error, match=rf"\b{argument}\b"):
-        yield
-    call.assert_nothing_written()
 
 
 @pytest.mark.parametrize(
@@ -177,7 +169,8 @@ def test_workspace_one_byte_short(target):
 
 def test_kernel_that_cannot_run_on_this_device(call):
     backend = "cuda" if call.memory.on_gpu else "cpu"
-    others = [kernel.name for kernel in lt.kernels() if kernel.backend != backend or not kernel.available]
+    dense = [kernel for kernel in lt.kernels() if kernel.operator == "mla"]
+    others = [kernel.name for kernel in dense if kernel.backend != backend or not kernel.available]
     if not others:
         pytest.skip("every kernel of this build runs on this device")
     for name in others:

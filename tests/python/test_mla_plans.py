@@ -12,7 +12,8 @@ import latentia as lt
 def test_plan_names_a_kernel_that_can_run_here(target):
     plan = Call(target, random_case((70, 300))).plan
     backend = "cuda" if target.memory.on_gpu else "cpu"
-    assert plan.kernel in [kernel.name for kernel in lt.kernels() if kernel.available and kernel.backend == backend]
+    kernel = next(kernel for kernel in lt.kernels() if kernel.name == plan.kernel)
+    assert (kernel.operator, kernel.backend, kernel.available) == ("mla", backend, True)
     assert target.kernel in (None, plan.kernel)
 
 

@@ -1,9 +1,9 @@
 """Seeded random calls that combine every option."""
 
 import hypothesis
-import numpy as np
 import pytest
 from cases import WIDTHS, random_case
+from draws import CALLS, SETTINGS
 from hypothesis import strategies as st
 from memory import BF16, FP16, FP32
 
@@ -30,28 +30,6 @@ def shapes(draw):
         "lse_includes_sink": draw(st.booleans()),
         "starts": draw(st.none() | st.tuples(*[st.integers(0, length) for length in lengths])),
     }
-
-
-CALLS = st.fixed_dictionaries(
-    {
-        "layout": st.sampled_from(["packed", "fused", "padded", "transposed"]),
-        "separate_rope": st.booleans(),
-        "index_dtype": st.sampled_from([np.int32, np.int64]),
-        "out_dtype": st.sampled_from([None, FP32]),
-        "splits": st.none() | st.integers(1, 9),
-        "batch_invariant": st.booleans(),
-    }
-)
-
-
-# The examples of one seed fit the cache of `random_case`. They are small, and shrinking would hold a GPU for minutes.
-SETTINGS = hypothesis.settings(
-    max_examples=20,
-    deadline=None,
-    database=None,
-    phases=[hypothesis.Phase.generate],
-    suppress_health_check=[hypothesis.HealthCheck.too_slow],
-)
 
 
 @pytest.mark.parametrize("seed", range(5))

@@ -4,8 +4,10 @@ import math
 
 import numpy as np
 import pytest
+import sparse_cases
 from cases import assert_rows, probe, random_case
 from memory import BF16, FP16, FP32
+from storage import FP8_584, FP8_656, FP8_656_ANY, PLAIN_BF16, each
 
 from latentia import reference
 
@@ -68,3 +70,31 @@ def test_tolerance_passes_a_rounding_and_rejects_small_faults(dtype):
     for faulty in [(long_row_scaled, lse), (one_nan, lse), (out, lse_without_a_key), (out, lse * np.nan)]:
         with pytest.raises(AssertionError, match="differs from the float64 reference"):
             case.expected.check(*faulty)
+
+
+def test_sparse_mla_over_every_position_is_dense_mla():
+    case = random_case((100, 7), 3, 2, page_size=16, causal=False, sinks=FP32)
+    positions = np.broadcast_to(np.arange(200), (2, 2, 200))
+    options = {name: case.options[name] for name in ("scale", "sink_logits")}
+    lists = {"counts": case.kv_lengths, "page_table": case.page_table}
+    *sparse, _ = reference.sparse_mla(*case.split(case.q), reference.Cache(case.pool), positions, **lists, **options)
+    for actual, expected in zip(sparse, exact(case), strict=True):
+        np.testing.assert_allclose(actual, expected, atol=1e-12)
+
+
+@each([PLAIN_BF16, FP8_656_ANY, FP8_584])
+def test_sparse_mla_by_hand(storage):
+    """Key 0 weighs 1 each time, key 1 weighs e, and the extra key 1. The last entry is past the count."""
+    case = sparse_cases.probe(storage, [3, 9], [[0, -1, 1, 0, 1]], logits=[0, 1], counts=[4], extra=([2], [[0]]))
+    out, lse, max_logits = case.solve(reference.sparse_mla)
+    assert_rows((out[..., :-1], lse), storage.unit * (8 + 9 * math.e) / (3 + math.e), math.log(3 + math.e))
+    assert (max_logits == 1).all()
+
+
+def test_sparse_tolerance_rejects_small_faults():
+    case = sparse_cases.random_case(FP8_656, (2,), 16, sparse_cases.Draw(2048, skipped=0))
+    right = [case.expected.out.astype(BF16), case.expected.lse.astype(FP32), case.expected.max_logits.astype(FP32)]
+    assert case.expected.compare(*right).passed
+    without_a_key = case.but_lists(counts=np.array([2048, 2047])).solve(reference.sparse_mla)
+    for part, faulty in enumerate([right[0] * BF16.type(1.1), without_a_key[1], right[2] + 1e-3]):
+        assert not case.expected.compare(*right[:part], faulty, *right[part + 1 :]).passed

@@ -5,8 +5,12 @@ PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool memcheck python -m pyt
 
 import numpy as np
 import pytest
+import sparse_cases
 from cases import random_case
 from memory import FP16, FP32, assert_same_bits
+from pools import Fp8Pool
+from sparse_cases import Draw, Ragged
+from storage import FORMATS, FP8_656, FP8_FORMATS, each
 
 import latentia as lt
 from latentia import reference
@@ -47,3 +51,38 @@ def test_append_and_gather(memory):
     cache.append(*map(memory.put, case.split(rows)), slots)
     rows[1] = 0
     assert_same_bits(memory.get_all(cache.gather(slots)), case.split(rows))
+
+
+@each(FP8_FORMATS)
+def test_fp8_append_and_gather(memory, storage):
+    pool = Fp8Pool(memory, storage)
+    slots = [len(pool.rows) - 1, 0]
+    pool.append([*slots, -1])
+    pool.assert_as_expected()
+    assert_same_bits([pool.gather(slots)], [pool.gathered_rows()[slots]])
+
+
+@pytest.mark.sparse
+@each(FORMATS)
+def test_sparse_with_every_option(target, storage):
+    lists = Draw(330, (330, 0, 64), paged=True), Draw(70, "tokens", page_size=2)
+    case = sparse_cases.random_case(storage, Ragged((2, 0, 1)), 10, *lists, sinks=FP32)
+    target.check(case, splits=3, max_logits=True)
+
+
+@pytest.mark.sparse
+@each(FP8_FORMATS)
+def test_sparse_with_queries_past_the_range_of_fp16(target, storage):
+    case = sparse_cases.random_case(storage, (2,), 65, Draw(130))
+    huge = case.but(q=case.q * case.q.dtype.type(2**20), scale=case.options["scale"] / 2**20)
+    target.check(huge, splits=1, index_dtype=np.int64, out_dtype=FP32)
+
+
+@pytest.mark.sparse
+def test_sparse_batch_invariant(target):
+    target.check(sparse_cases.random_case(FP8_656, (2,), 16, Draw(1100, (1100, 70))), batch_invariant=True)
+
+
+@pytest.mark.sparse
+def test_sparse_with_several_queries_for_each_block(target):
+    target.check(sparse_cases.random_case(FP8_656, (410,), 1, Draw(8, "tokens")))

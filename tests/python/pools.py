@@ -1,0 +1,80 @@
+"""Caches of random rows for `append` and `gather`, each with a NumPy copy of what it should hold."""
+
+import numpy as np
+from cases import normal
+from memory import BF16, assert_same_bits
+from storage import assert_holds
+
+import latentia as lt
+from latentia import reference
+
+
+class Pool:
+    def __init__(self, memory, page_size=16, widths=(512, 64), dtype=BF16, separate_rope=False, **placement):
+        self.memory, self.latent_dim, self.placement = memory, widths[0], placement
+        self.generator = np.random.default_rng(page_size)
+        self.rows = self.draw(-(-80 // page_size) * page_size, sum(widths), dtype)
+        pages = self.rows.reshape(-1, page_size, sum(widths))
+        self.tensors = [self.put(part) for part in (self.split(pages) if separate_rope else [pages])]
+        self.cache = lt.LatentCache(
+            self.tensors[0], rope=self.tensors[1] if separate_rope else None, rope_dim=widths[1]
+        )
+
+    def draw(self, count, width, dtype):
+        return normal(self.generator, (count, width), dtype)
+
+    def split(self, rows):
+        return np.split(rows, [self.latent_dim], axis=-1)
+
+    def put(self, values):
+        return self.memory.put(values, **self.placement) if values.shape[-1] else None
+
+    def append(self, slots, index_dtype=np.int32, rows=None):
+        """Appends these rows or random ones, and expects them in the slots that the cache has."""
+        slots = np.array(slots, index_dtype)
+        if rows is None:
+            rows = self.draw(len(slots), self.rows.shape[1], self.rows.dtype)
+        self.cache.append(*map(self.put, self.split(rows)), self.memory.put(slots))
+        inside = (slots >= 0) & (slots < len(self.rows))
+        self.rows[slots[inside]] = rows[inside]
+
+    def gather(self, slots, index_dtype=np.int32):
+        parts = self.cache.gather(self.memory.put(np.array(slots, index_dtype)))
+        return np.concatenate([self.memory.get(part) for part in parts if part is not None], axis=-1)
+
+    def gathered_rows(self):
+        return self.rows
+
+    def assert_as_expected(self):
+        held = np.concatenate(self.memory.get_all(self.tensors), axis=-1)
+        assert_same_bits([held.reshape(self.rows.shape)], [self.rows])
+
+
+class Fp8Pool(Pool):
+    """`rows` are what was appended, in `dtype`. The cache should hold their encoding by the reference."""
+
+    def __init__(self, memory, storage, dtype=BF16, **placement):
+        self.memory, self.storage, self.latent_dim, self.placement = memory, storage, storage.widths[0], placement
+        self.generator = np.random.default_rng(storage.page_size)
+        self.rows = self.draw(-(-80 // storage.page_size) * storage.page_size, sum(storage.widths), dtype)
+        least_alignment = 4 if memory.on_gpu else 1
+        self.cache = storage.place(memory, self.encoded(), shift=placement.get("shift", 0) * least_alignment)
+
+    def draw(self, count, width, dtype):
+        """Every 32 channels have a size of their own, so that each group of any format needs its own scale."""
+        sizes = np.exp2(self.generator.uniform(-10, 10, (count, width // 32))).repeat(32, axis=1)
+        return (self.generator.standard_normal((count, width)) * sizes).astype(np.float32).astype(dtype)
+
+    def encoded(self):
+        storage = self.storage
+        scale = {"number": 0.3, "tensor": np.array([1.7], np.float32)}.get(storage.scale)
+        block = 512 // storage.groups if storage.scale == "blocks" else None
+        parts = self.split(self.rows)
+        return reference.encode(storage.format, *parts, storage.page_size, scale=scale, scale_block=block)
+
+    def gathered_rows(self):
+        data, format, scale = self.encoded()
+        return np.concatenate(reference.decode(format, data, scale), axis=-1).astype(np.float32).astype(BF16)
+
+    def assert_as_expected(self):
+        assert_holds(self.memory, self.cache, self.encoded())

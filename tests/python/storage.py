@@ -1,0 +1,139 @@
+"""The ways in which a cache can hold keys. This lays out bytes apart from the reference, so each checks the other."""
+
+import dataclasses
+
+import ml_dtypes
+import numpy as np
+import pytest
+from memory import BF16, FP16, FP32, assert_same_bits
+
+import latentia as lt
+from latentia import reference
+
+E4M3 = np.dtype(ml_dtypes.float8_e4m3fn)
+EVERY_CODE = np.arange(256, dtype=np.uint8).view(E4M3).astype(FP32)
+NAN_WORD = 0xFFFFFFFF  # NaN as a code, a scale and a 16-bit value
+
+
+@dataclasses.dataclass
+class Keys:
+    """A latent value is its code times its group's scale. Each field is rounded to its type when it is stored."""
+
+    codes: np.ndarray  # [keys, latent_dim]
+    scales: np.ndarray  # [keys, groups], or anything that broadcasts to it
+    rope: np.ndarray  # [keys, rope_dim]
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Storage:
+    name: str
+    format: str | None = None  # None for rows of `dtype`
+    dtype: np.dtype = BF16  # of the queries too
+    widths: tuple = (512, 64)
+    groups: int = 4
+    scale: str | None = None  # how fp8_640 is given one: "number", "tensor" or "blocks"
+    powers_of_two: bool = True  # scales are rounded to them
+    page_size: int = 64
+    padded: bool = False
+
+    def __repr__(self):
+        return self.name
+
+    def but(self, suffix="", **changes):
+        return dataclasses.replace(self, name=self.name + suffix, **changes)
+
+    @property
+    def has_one_scale(self):
+        return self.format == "fp8_640" and self.scale != "blocks"
+
+    @property
+    def unit(self):
+        """The scale of a probe's keys. Its product with any code is exact in 16 bits."""
+        return 0.25 if self.powers_of_two else 0.75
+
+    def cache(self, keys, slots, pages, garbage=NAN_WORD):
+        """A `reference.Cache` with the keys at `slots`, and the 32-bit word `garbage` everywhere else."""
+        scales = np.broadcast_to(keys.scales, (len(slots), self.groups)).astype(FP32, order="C")
+        if self.powers_of_two:
+            with np.errstate(divide="ignore"):
+                scales = np.copysign(np.exp2(np.round(np.log2(np.abs(scales, dtype=np.float64)))), scales).astype(FP32)
+
+        def pool(rows, dtype):
+            width = rows.shape[1] * np.dtype(dtype).itemsize
+            size = pages * self.page_size * width
+            filled = np.full(-(-size // 4), garbage, np.uint32).view(np.uint8)[:size].reshape(-1, width)
+            filled[slots] = rows.astype(dtype, order="C").view(np.uint8)
+            return filled.reshape(pages, self.page_size, width)
+
+        latent = keys.codes
+        if self.format in (None, "fp8_640") and self.scale is None:
+            latent = latent * scales.repeat(self.widths[0] // self.groups, axis=1)
+        if self.format is None:
+            return reference.Cache(pool(np.concatenate([latent, keys.rope], axis=1), self.dtype).view(self.dtype))
+
+        codes, rope = pool(latent, E4M3), pool(keys.rope, BF16)
+        if self.format == "fp8_656":
+            return reference.Cache(np.concatenate([codes, pool(scales, FP32), rope], axis=-1), self.format)
+        rows = np.concatenate([codes, rope], axis=-1)
+        if self.format == "fp8_584":
+            spare_byte = np.full((len(slots), 1), np.nan, FP32)
+            ends = pool(np.concatenate([scales, spare_byte], axis=1), ml_dtypes.float8_e8m0fnu)
+            data = np.concatenate([rows.reshape(pages, -1), ends.reshape(pages, -1)], axis=1)
+            return reference.Cache(data.reshape(pages, self.page_size, 584), self.format)
+        if self.scale == "blocks":
+            return reference.Cache(rows, self.format, pool(scales, FP32).view(FP32))
+        return reference.Cache(rows, self.format, {"number": float(scales[0, 0]), "tensor": scales[0]}.get(self.scale))
+
+    def place(self, memory, cache, shift=0):
+        """The `lt.LatentCache` of an FP8 `reference.Cache`. Padded fp8_584 pages are as engines pad them."""
+        _, page_size, row = cache.data.shape
+        layout = "packed"
+        if self.padded and self.format == "fp8_584":
+            layout = (-(-page_size * row // 576) * 576, row, 1)
+        elif self.padded:
+            layout = (page_size * (row + 16) + 48, row + 16, 1)
+        scale = cache.scale
+        if isinstance(scale, np.ndarray):
+            scale = memory.put(scale, "padded" if self.padded else "packed")
+        return lt.LatentCache(memory.put(cache.data, layout, shift), cache.format, scale)
+
+
+def assert_holds(memory, cache, expected):
+    """Every byte of an `lt.LatentCache`, and of its tensor of scales, is that of a `reference.Cache`."""
+    assert_same_bits([memory.get(cache.data)], [expected.data])
+    if isinstance(expected.scale, np.ndarray):
+        assert_same_bits([memory.get(cache.scale)], [expected.scale])
+
+
+PLAIN_BF16 = Storage("bf16", powers_of_two=False)
+PLAIN_FP16 = Storage("fp16", dtype=FP16, powers_of_two=False, page_size=16)
+FP8_656 = Storage("fp8_656", "fp8_656")
+FP8_656_ANY = FP8_656.but("_any_scale", powers_of_two=False, page_size=5, padded=True)
+FP8_584 = Storage("fp8_584", "fp8_584", widths=(448, 64), groups=7, page_size=53)
+FP8_640 = Storage("fp8_640", "fp8_640", groups=1)
+FP8_640_NUMBER = FP8_640.but("_number", scale="number", powers_of_two=False)
+FP8_640_TENSOR = FP8_640.but("_tensor", scale="tensor", powers_of_two=False, page_size=1)
+FP8_640_BLOCKS = FP8_640.but("_blocks", scale="blocks", groups=16, page_size=16)
+
+# One of each kind, and then every way to lay each out.
+FP8_FORMATS = [FP8_656, FP8_656_ANY, FP8_584, FP8_640_TENSOR, FP8_640_BLOCKS]
+FORMATS = [PLAIN_BF16, PLAIN_FP16, *FP8_FORMATS]
+FP8_VARIANTS = [
+    FP8_656,
+    FP8_656_ANY,
+    *(
+        FP8_584.but(f"_pages_of_{page_size}{'_padded' * padded}", page_size=page_size, padded=padded)
+        for page_size in (2, 53, 64, 256)
+        for padded in (False, True)
+    ),
+    FP8_640,
+    FP8_640_NUMBER,
+    FP8_640_TENSOR,
+    *(FP8_640_BLOCKS.but(f"_of_{512 // groups}", groups=groups) for groups in (1, 2, 4, 8, 16)),
+    FP8_640_BLOCKS.but("_any_scale", groups=8, powers_of_two=False, padded=True),
+]
+VARIANTS = [PLAIN_BF16, PLAIN_FP16, *FP8_VARIANTS]
+
+
+def each(storages):
+    return pytest.mark.parametrize("storage", storages, ids=str)
