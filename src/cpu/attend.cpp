@@ -17,6 +17,14 @@ bool needs_padding(const core::PagedCache& cache) {
   return cache.latent.width % kLatentMultiple != 0 || cache.rope.width % kRopeMultiple != 0;
 }
 
+// From about this many rows on, widening scattered keys once costs less than reading them in place for every row group.
+constexpr int kRowsToWidenOnce = 48;
+
+bool stages_keys(const Attention& attention, const KeySource& keys, Dtype operand_dtype) {
+  if (is_fp8(attention.cache) || needs_padding(attention.cache)) return true;
+  return keys.is_scattered() && attention.heads >= kRowsToWidenOnce && attention.cache.dtype != operand_dtype;
+}
+
 }  // namespace
 
 bool suits_bf16_products(const Attention& attention) {
@@ -31,9 +39,9 @@ Mainloop::Mainloop(const Attention& attention, const KeySource& keys, const Rout
       latent_width_(round_up(attention.cache.latent.width, kLatentMultiple)),
       rope_width_(round_up(attention.cache.rope.width, kRopeMultiple)),
       value_width_(round_up(attention.cache.value_width(), kLatentMultiple)),
-      stages_keys_(is_fp8(attention.cache) || needs_padding(attention.cache)),
       operand_dtype_(routines.score_bf16 != nullptr && suits_bf16_products(attention) ? Dtype::kBfloat16
-                                                                                      : Dtype::kFloat32) {}
+                                                                                      : Dtype::kFloat32),
+      stages_keys_(stages_keys(attention, keys, operand_dtype_)) {}
 
 std::size_t Mainloop::scratch_floats(int rows) const {
   const int padded_rows = round_up(rows, kRowMultiple);
@@ -68,10 +76,12 @@ void Mainloop::attend(const Block& block, int split, float* scratch, Partials re
                       .packed = staging + staging_floats()};
   const Routines::Product score = operand_dtype_ == Dtype::kBfloat16 ? routines_.score_bf16 : routines_.score;
   const Dtype key_dtype = stages_keys_ ? operand_dtype_ : attention_.cache.dtype;
+  LineList line_list;
+  // A short list may have no other tile, so the first arrives while the queries are prepared.
+  if (keys_.is_scattered()) BurstPrefetcher(line_list.of(*tile), 1).step();
   load_queries(block, rows.queries);
   routines_.open(rows);
 
-  LineList line_list;
   for (; tile->count > 0; std::swap(tile, next)) {
     locate_keys(block, left, *next);
     const Lines ahead = line_list.of(*next);
@@ -115,11 +125,12 @@ void Mainloop::locate_keys(const Block& block, core::Range& left, KeyTile& tile)
     tile.latent[key] = tile.cache->latent.at(page, row);
     tile.rope[key] = tile.cache->rope.at(page, row);
   }
+  if (keys_.is_scattered()) prefetch_translations(tile);
 }
 
 void Mainloop::stage_keys(KeyTile& tile, std::byte* target) const {
   const core::PagedCache& cache = *tile.cache;
-  for (int key = 0; key < round_up(tile.count, kKeyMultiple); ++key, target += key_width() * size_of(operand_dtype_)) {
+  for (int key = 0; key < round_up(tile.count, kKeyMultiple); ++key, target += staged_key_bytes()) {
     std::byte* rope = target + latent_width_ * size_of(operand_dtype_);
     if (is_fp8(cache)) {
       routines_.decode(cache, tile.places[key], operand_dtype_, target);

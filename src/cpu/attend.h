@@ -33,7 +33,9 @@ class Mainloop {
  private:
   std::ptrdiff_t key_width() const { return latent_width_ + rope_width_; }
   int tile_keys() const { return routines_.blocking.tile_keys; }
-  std::size_t staging_floats() const { return stages_keys_ ? tile_keys() * key_width() : 0; }
+  // The spare line keeps a column of the tile from falling into a few of the cache's sets.
+  std::ptrdiff_t staged_key_bytes() const { return key_width() * size_of(operand_dtype_) + kCacheLine; }
+  std::size_t staging_floats() const { return stages_keys_ ? tile_keys() * staged_key_bytes() / sizeof(float) : 0; }
 
   void copy_part(const std::byte* source, core::Dtype dtype, int width, int padded_width, std::byte* target) const;
   void load_queries(const Block& block, std::byte* target) const;
@@ -47,8 +49,8 @@ class Mainloop {
   int latent_width_;  // padded, as are the next two
   int rope_width_;
   int value_width_;
-  bool stages_keys_;           // a tile is copied, to decode FP8 rows or to pad those of an odd width
   core::Dtype operand_dtype_;  // of the copies of queries and keys: bf16 for score_bf16, and otherwise fp32
+  bool stages_keys_;           // the products read a copy of each tile: decoded, padded or widened
 };
 
 }  // namespace latentia::cpu

@@ -62,6 +62,9 @@ class KeySource {
  public:
   virtual ~KeySource() = default;
 
+  // Whether neighbours in a tile usually lie far apart in memory.
+  virtual bool is_scattered() const = 0;
+
   virtual int units() const = 0;
   virtual Unit unit(int index) const = 0;
   virtual int tiles(const Unit& unit, core::Range rows) const = 0;

@@ -12,6 +12,8 @@ class VisibleKeys final : public KeySource {
  public:
   VisibleKeys(const core::MlaProblem& problem, int tile_keys) : problem_(problem), tile_keys_(tile_keys) {}
 
+  bool is_scattered() const override { return false; }
+
   int units() const override { return problem_.batch; }
 
   Unit unit(int index) const override {

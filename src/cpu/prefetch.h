@@ -62,6 +62,16 @@ class LineList {
 
 inline void prefetch_to_l2(const std::byte* line) { __builtin_prefetch(line, /*for writing*/ 0, /*locality*/ 2); }
 
+// Scattered keys each miss the TLB. Asked for together, the page walks overlap; spread out, each stalls the arithmetic.
+inline void prefetch_translations(const KeyTile& tile) {
+  for (int key = 0; key < tile.count; ++key) {
+    prefetch_to_l2(tile.latent[key]);
+    // A row may end in the next page.
+    if (tile.cache->rope.width > 0)
+      prefetch_to_l2(tile.rope[key] + tile.cache->rope.width * size_of(tile.cache->dtype) - 1);
+  }
+}
+
 // Spreads lines evenly over a loop of at most `steps` steps.
 class Prefetcher {
  public:

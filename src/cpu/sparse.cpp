@@ -13,6 +13,8 @@ class SelectedKeys final : public KeySource {
  public:
   SelectedKeys(const core::SparseMlaProblem& problem, int tile_keys) : problem_(problem), tile_keys_(tile_keys) {}
 
+  bool is_scattered() const override { return true; }
+
   int units() const override { return problem_.tokens; }
 
   Unit unit(int index) const override {

@@ -26,8 +26,13 @@ inline Halves to_fp16(Floats values) { return bits_as<Halves>(_mm256_cvtps_ph(va
 
 inline Shorts sign_extend(Bytes values) { return bits_as<Shorts>(_mm256_cvtepi8_epi16(bits_as<__m128i>(values))); }
 
+// What vhaddps gives, which AMD's cores run from microcode.
+inline Floats add_pairs(Floats a, Floats b) {
+  return _mm256_shuffle_ps(a, b, _MM_SHUFFLE(2, 0, 2, 0)) + _mm256_shuffle_ps(a, b, _MM_SHUFFLE(3, 1, 3, 1));
+}
+
 inline FourFloats sum_each(Floats a, Floats b, Floats c, Floats d) {
-  const __m256 sums = _mm256_hadd_ps(_mm256_hadd_ps(a, b), _mm256_hadd_ps(c, d));
+  const __m256 sums = add_pairs(add_pairs(a, b), add_pairs(c, d));
   return _mm256_castps256_ps128(sums) + _mm256_extractf128_ps(sums, 1);
 }
 

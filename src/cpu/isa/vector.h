@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <cstring>
+#include <utility>
 
 #include "cpu/isa/target.h"
 
@@ -34,6 +35,17 @@ inline void store(void* target, Vector vector) {
 template <class To, class From>
 inline To bits_as(From vector) {
   return __builtin_bit_cast(To, vector);
+}
+
+// Through memory or a bit cast, GCC would move the lanes by way of general registers.
+template <int kHalf, int... kLane>
+inline Halves half_of(Shorts values, std::integer_sequence<int, kLane...> /*lanes*/) {
+  return __builtin_shufflevector(values, values, (kHalf * kLanes + kLane)...);
+}
+
+template <int kHalf>
+inline Halves half_of(Shorts values) {
+  return half_of<kHalf>(values, std::make_integer_sequence<int, kLanes>{});
 }
 
 // Left alone, GCC reads a vector from memory again at each of its uses, and loads become the limit.

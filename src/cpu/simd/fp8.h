@@ -1,10 +1,8 @@
 // A token's latent values to and from the FP8 formats.
 #pragma once
 
-#include <algorithm>
-#include <array>
+#include <cmath>
 #include <cstddef>
-#include <cstdint>
 
 #include "core/fp8.h"
 #include "core/paging.h"
@@ -15,25 +13,36 @@ LATENTIA_BEGIN_TARGET
 namespace latentia::cpu::LATENTIA_ISA {
 
 // Moved to fp16's exponent and mantissa, a code reads as 2^-8 of its value, subnormal or not.
-inline std::array<Floats, 2> from_e4m3(Bytes codes) {
+inline Shorts to_shrunken_fp16(Bytes codes) {
   const Shorts moved = sign_extend(codes) << 7;
-  // The exponent's top bit is now a copy of the sign. It has to be set for NaN alone, which alone carries into it.
-  const auto halves = bits_as<std::array<Halves, 2>>(moved ^ ((moved + 0x80) & 0x4000));
-  return {from_fp16(halves[0]) * 0x1p8F, from_fp16(halves[1]) * 0x1p8F};
+  // The exponent's top bit is now a copy of the sign. It has to be set for NaN, the only code that carries into it.
+  return moved ^ ((moved + 0x80) & 0x4000);
+}
+
+// Stores code * 2^-8 * first * second.
+template <class Format>
+[[gnu::always_inline]] inline void decode_group(const std::byte* codes, int count, float first, float second,
+                                                std::byte* target) {
+  LATENTIA_PRAGMA(GCC unroll 2)
+  for (std::ptrdiff_t index = 0; index < count; index += 2 * kLanes) {
+    const Shorts halves = to_shrunken_fp16(load<Bytes>(codes + index));
+    Format::write(target + index * Format::kBytes, from_fp16(half_of<0>(halves)) * first * second);
+    Format::write(target + (index + kLanes) * Format::kBytes, from_fp16(half_of<1>(halves)) * first * second);
+  }
 }
 
 template <class Format>
 inline void decode_as(const core::PagedCache& cache, core::KeyPlace place, std::byte* target) {
   const std::byte* codes = cache.latent.at(place.page, place.row);
   const int groups = cache.scales.width;
-  const int group_width = cache.latent.width / groups;
-  for (int group = 0; group < groups; ++group) {
+  const int width = cache.latent.width / groups;
+  for (int group = 0; group < groups; ++group, codes += width, target += width * Format::kBytes) {
     const float scale = core::read_scale(cache, place, group);
-    for (const std::byte* end = codes + group_width; codes != end; codes += sizeof(Bytes)) {
-      for (const Floats values : from_e4m3(load<Bytes>(codes))) {
-        Format::write(target, values * scale);
-        target += kLanes * Format::kBytes;
-      }
+    // One multiplication does for both, unless that would overflow.
+    if (std::fabs(scale) < 0x1p120F) [[likely]] {
+      decode_group<Format>(codes, width, 1, 0x1p8F * scale, target);
+    } else {
+      decode_group<Format>(codes, width, 0x1p8F, scale, target);
     }
   }
 }
