@@ -75,7 +75,7 @@ class LatentCache:
         fp8 = _fp8_format(format)
         self._format_code = _PLAIN_CODE if fp8 is None else fp8.code
         self.data, self.rope = data, rope
-        self.scale = float(scale) if isinstance(scale, Real) and not isinstance(scale, bool) else scale
+        self.scale = _checked_scale(scale)
         memory = self._memory(Call("cache.data", data, None))
         [description] = rows_from(library.describe_cache, self._format_code, rope_dim, *memory)
         self.format, self.pages, self.page_size, self.latent_dim, self.rope_dim, self.value_dim = description[:-1]
@@ -176,6 +176,14 @@ def _fp8_format(format: str | None) -> _Fp8Format | None:
     if not isinstance(format, str) or format not in _FORMATS:
         raise ValueError(f"format is {format!r}; it must be None or one of {', '.join(_FORMATS)}")
     return _FP8_FORMATS.get(format)
+
+
+def _checked_scale(scale: Any) -> Any:
+    if scale is None or hasattr(scale, "__dlpack__"):
+        return scale
+    if not isinstance(scale, Real) or isinstance(scale, bool):
+        raise TypeError(f"scale is {scale!r}; it must be None, a number or a tensor")
+    return float(scale)
 
 
 def _check_scale_block(scale_block: int, format: str | None, scale: Any) -> None:

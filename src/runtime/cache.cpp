@@ -76,7 +76,7 @@ void attach_rope(core::PagedCache& paged, const LatentCache& cache, const Tensor
 
 void lay_out_plain(core::PagedCache& paged, const LatentCache& cache, const Tensor& data) {
   if (data.holds_codes()) {
-    reject("format is missing, and ", data.name(), " holds bytes; it must be fp8_656, fp8_584 or fp8_640");
+    reject(data.name(), " holds bytes, so format must be fp8_656, fp8_584 or fp8_640");
   }
   paged.dtype = data.float_dtype();
   if (data.place().is_gpu && paged.dtype == core::Dtype::kFloat32) {

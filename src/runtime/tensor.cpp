@@ -107,7 +107,7 @@ void Tensor::require_shape(const Extents& shape, const char* source) const {
 }
 
 void Tensor::require_dtype(core::Dtype dtype, const char* source) const {
-  if (float_dtype() != dtype) {
+  if (!is(dtype_, dtype == core::Dtype::kBfloat16 ? kDLBfloat : kDLFloat, 8 * core::size_of(dtype))) {
     reject(name_, " has dtype ", dtype_name(), "; it must be ", name_of(dtype), ", like ", source);
   }
 }
