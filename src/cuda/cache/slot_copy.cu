@@ -3,7 +3,7 @@
 #include <type_traits>
 
 #include "cuda/backend.h"
-#include "cuda/cache/fp8_rows.cuh"
+#include "cuda/cache/fp8_codec.cuh"
 #include "cuda/cache/token.cuh"
 #include "cuda/launch.cuh"
 #include "cuda/tile/threads.cuh"
@@ -55,15 +55,16 @@ __global__ void __launch_bounds__(kWarps* kWarpSize) slot_copy_kernel(const __gr
       }
     });
   } else if constexpr (kDirection == Direction::kAppend) {
-    with_element(copy.dtype, [&]<class Element>(Element) { Fp8Rows<kIsWide>::template encode<Element>(cache, token); });
+    with_element(copy.dtype,
+                 [&]<class Element>(Element) { Fp8Codec<kIsWide>::template encode<Element>(cache, token); });
   } else {
-    Fp8Rows<kIsWide>::decode(cache, token);
+    Fp8Codec<kIsWide>::decode(cache, token);
   }
 }
 
 template <Direction kDirection, bool kIsFp8>
 void launch_copy(const core::SlotCopy& copy, void* stream) {
-  constexpr int kCacheAlignment = kIsFp8 ? Fp8Rows<true>::kRun : sizeof(uint4);
+  constexpr int kCacheAlignment = kIsFp8 ? Fp8Codec<true>::kRun : sizeof(uint4);
   const auto suits_vectors = [&](const core::Rows& linear, const core::PagedRows& paged) {
     return paged.width == 0 || (paged.width * core::size_of(copy.dtype) % sizeof(uint4) == 0 &&
                                 linear.is_aligned(sizeof(uint4)) && paged.is_aligned(kCacheAlignment));

@@ -14,7 +14,7 @@ namespace latentia::gpu {
 
 // With kIsWide a run moves as a whole, and otherwise an element at a time.
 template <bool kIsWide>
-class Fp8Rows {
+class Fp8Codec {
  public:
   static constexpr int kRun = 8;
 
