@@ -5,49 +5,14 @@
 #include <array>
 #include <cmath>
 #include <cstdint>
-#include <functional>
-#include <limits>
-#include <numeric>
 #include <string_view>
-#include <type_traits>
 #include <utility>
-#include <vector>
 
+#include "api_helpers.h"
 #include "latentia/latentia.h"
 
-namespace latentia {
+namespace latentia::tests {
 namespace {
-
-constexpr float kNaN = std::numeric_limits<float>::quiet_NaN();
-constexpr float kInf = std::numeric_limits<float>::infinity();
-
-// A contiguous tensor that owns its values. It leaves the strides null, which no Python caller does.
-template <class T>
-struct Array {
-  Array(std::vector<std::int64_t> extents, T fill)
-      : shape(std::move(extents)),
-        values(std::accumulate(shape.begin(), shape.end(), std::int64_t{1}, std::multiplies{}), fill) {}
-
-  const DLTensor* view() {
-    constexpr std::uint8_t kCode = std::is_floating_point_v<T> ? kDLFloat : kDLInt;
-    tensor = {values.data(),
-              {kDLCPU, 0},
-              static_cast<int>(shape.size()),
-              {kCode, sizeof(T) * 8, 1},
-              shape.data(),
-              nullptr,
-              0};
-    return &tensor;
-  }
-
-  std::vector<std::int64_t> shape;
-  std::vector<T> values;
-  DLTensor tensor{};
-};
-
-bool all_nan(const Array<float>& array) {
-  return std::ranges::all_of(array.values, [](float value) { return std::isnan(value); });
-}
 
 // One query of zeros over ten keys on shuffled pages. Key j holds j, so the output is the mean visible position.
 class Api : public testing::Test {
@@ -73,13 +38,7 @@ class Api : public testing::Test {
   }
 
   void expect_error(Error::Kind kind, std::string_view argument) const {
-    try {
-      mla(inputs, results, options);
-      ADD_FAILURE() << "a bad " << argument << " was accepted";
-    } catch (const Error& error) {
-      EXPECT_EQ(error.kind(), kind) << error.what();
-      EXPECT_NE(std::string_view(error.what()).find(argument), std::string_view::npos) << error.what();
-    }
+    expect_thrown([&] { mla(inputs, results, options); }, kind, argument);
     EXPECT_TRUE(all_nan(out) && all_nan(lse));
   }
 
@@ -108,7 +67,7 @@ class Api : public testing::Test {
 TEST_F(Api, EveryCpuKernelForFp32AveragesTheKeys) {
   int kernels_run = 0;
   for (const KernelInfo& kernel : kernels()) {
-    if (kernel.backend != "cpu" || !kernel.available || kernel.name == "cpu_amx") continue;
+    if (kernel.operation != "mla" || kernel.backend != "cpu" || !kernel.available || kernel.name == "cpu_amx") continue;
     options.kernel = kernel.name;
     std::ranges::fill(out.values, kNaN);
     EXPECT_EQ(plan_mla(inputs, results, options).kernel, kernel.name);
@@ -216,4 +175,4 @@ TEST_F(Api, ForeignDeviceIsUnsupported) {
 }
 
 }  // namespace
-}  // namespace latentia
+}  // namespace latentia::tests
