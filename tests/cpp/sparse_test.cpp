@@ -144,5 +144,36 @@ TEST(SparseMlaProblem, OwnerIsARequestWhateverTheOffsetsHold) {
   }
 }
 
+TEST(SparseMlaProblem, ExtraKeysFollowTheMainOnesAtTheNextBoundary) {
+  constexpr int kAlignment = SparseMlaProblem::kListAlignment;
+  std::array<std::int32_t, 2> counts{};
+  SparseMlaProblem problem;
+  problem.lists[0].top_k = 2 * kAlignment + 1;
+  problem.lists[1].top_k = 5;
+  problem.lists[0].counts.values = {&counts.front(), false};
+  problem.lists[1].counts.values = {&counts.back(), false};
+  for (int main = 0; main <= problem.lists[0].top_k; ++main) {
+    const int start = SparseMlaProblem::extra_start(main);
+    EXPECT_EQ(start % kAlignment, 0);
+    EXPECT_TRUE((Range{main, main + kAlignment}.contains(start)));
+    for (const int extra : {0, 3, 9}) {
+      counts = {main, extra};
+      EXPECT_EQ(problem.request(0).sequence.keys, (Range{0, start + std::min(extra, 5)}));
+      EXPECT_LE(problem.request(0).sequence.keys.end, problem.most_keys());
+    }
+  }
+}
+
+TEST(SparseMlaProblem, PaddingHasNoQueriesToSchedule) {
+  const std::array<std::int32_t, 2> offsets{1, 3};
+  SparseMlaProblem problem = packed(offsets);
+  problem.q_len = Divisor(4);
+  for (int token = 0; token < 4; ++token) {
+    EXPECT_EQ(problem.request(token).sequence.queries, token == 1 || token == 2 ? 1 : 0);
+    EXPECT_EQ(problem.request(token).first_token, token);
+    EXPECT_EQ(problem.tensor_request(token), 0);
+  }
+}
+
 }  // namespace
 }  // namespace latentia::core

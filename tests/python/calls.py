@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from memory import BF16, FP16, FP32, Memory, bits
 from sparse_cases import SparseCase
+from storage import place_fp8
 
 import latentia as lt
 
@@ -168,7 +169,7 @@ class SparseCall(AttentionCall):
     def _place_keys(self, case, separate_rope):
         def place(listed):
             if listed.storage.format:
-                cache = listed.storage.place(self.memory, listed.cache)
+                cache = place_fp8(self.memory, listed.cache, listed.storage.padded)
             else:
                 cache = self._place_rows(case, listed.cache.data, separate_rope, self._layout)
             indices = self._place(listed.indices, self._layout)

@@ -13,7 +13,7 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 import pytest
 
-pytest.register_assert_rewrite("calls", "cases", "gpu", "memory", "pools", "sparse_cases")
+pytest.register_assert_rewrite("calls", "cases", "gpu", "memory", "pools", "sparse_cases", "storage")
 
 from calls import Target  # noqa: E402
 from memory import NumpyMemory, TorchMemory  # noqa: E402

@@ -31,6 +31,22 @@ def capture(memory, work):
         return graph, work()
 
 
+def check_replays(call, cases):
+    """One graph of the call serves each of the cases in turn, written over its inputs."""
+    graph, _ = capture(call.memory, call.launch)
+    for case in cases:
+        call.load(case)
+        graph.replay()
+        case.expected.check(*call.result())
+
+
+def check_allocates_nothing(call):
+    cuda = call.memory.torch.cuda
+    before = cuda.memory_stats()["allocation.all.allocated"]
+    call.launch()
+    assert cuda.memory_stats()["allocation.all.allocated"] == before
+
+
 def scramble(memory, workspace, dtype, seed):
     """Small integers pass for the notes that kernels leave there, which random bytes almost never do."""
     generator = memory.torch.Generator(memory.device).manual_seed(seed)

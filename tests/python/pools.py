@@ -3,7 +3,7 @@
 import numpy as np
 from cases import normal
 from memory import BF16, assert_same_bits
-from storage import assert_holds
+from storage import assert_holds, place_fp8
 
 import latentia as lt
 from latentia import reference
@@ -58,7 +58,7 @@ class Fp8Pool(Pool):
         self.generator = np.random.default_rng(storage.page_size)
         self.rows = self.draw(-(-80 // storage.page_size) * storage.page_size, sum(storage.widths), dtype)
         least_alignment = 4 if memory.on_gpu else 1
-        self.cache = storage.place(memory, self.encoded(), shift=placement.get("shift", 0) * least_alignment)
+        self.cache = place_fp8(memory, self.encoded(), storage.padded, placement.get("shift", 0) * least_alignment)
 
     def draw(self, count, width, dtype):
         """Every 32 channels have a size of their own, so that each group of any format needs its own scale."""

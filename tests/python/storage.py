@@ -84,18 +84,19 @@ class Storage:
             return reference.Cache(rows, self.format, pool(scales, FP32).view(FP32))
         return reference.Cache(rows, self.format, {"number": float(scales[0, 0]), "tensor": scales[0]}.get(self.scale))
 
-    def place(self, memory, cache, shift=0):
-        """The `lt.LatentCache` of an FP8 `reference.Cache`. Padded fp8_584 pages are as engines pad them."""
-        _, page_size, row = cache.data.shape
-        layout = "packed"
-        if self.padded and self.format == "fp8_584":
-            layout = (-(-page_size * row // 576) * 576, row, 1)
-        elif self.padded:
-            layout = (page_size * (row + 16) + 48, row + 16, 1)
-        scale = cache.scale
-        if isinstance(scale, np.ndarray):
-            scale = memory.put(scale, "padded" if self.padded else "packed")
-        return lt.LatentCache(memory.put(cache.data, layout, shift), cache.format, scale)
+
+def place_fp8(memory, cache, padded=False, shift=0):
+    """The `lt.LatentCache` of an FP8 `reference.Cache`. Padded fp8_584 pages are as engines pad them."""
+    _, page_size, row = cache.data.shape
+    layout = "packed"
+    if padded and cache.format == "fp8_584":
+        layout = (-(-page_size * row // 576) * 576, row, 1)
+    elif padded:
+        layout = (page_size * (row + 16) + 48, row + 16, 1)
+    scale = cache.scale
+    if isinstance(scale, np.ndarray):
+        scale = memory.put(scale, "padded" if padded else "packed")
+    return lt.LatentCache(memory.put(cache.data, layout, shift), cache.format, scale)
 
 
 def assert_holds(memory, cache, expected):

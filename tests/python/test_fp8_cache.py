@@ -8,7 +8,7 @@ import pytest
 from memory import BF16, FP16, FP32, assert_same_bits
 from pools import Fp8Pool
 from sparse_cases import key_list
-from storage import E4M3, EVERY_CODE, FP8_584, FP8_640, FP8_FORMATS, Keys, assert_holds, each
+from storage import E4M3, EVERY_CODE, FP8_584, FP8_640, FP8_FORMATS, Keys, assert_holds, each, place_fp8
 
 import latentia as lt
 from latentia import reference
@@ -123,7 +123,7 @@ def test_append_writes_the_golden_bytes(memory, golden):
 
 @EACH_GOLDEN
 def test_gather_reads_the_golden_bytes(memory, golden):
-    cache = FP8_640.place(memory, golden.cache())
+    cache = place_fp8(memory, golden.cache())
     assert_same_bits(memory.get_all(cache.gather(memory.put(np.array([3])))), golden.values(golden.decoded))
 
 
@@ -136,7 +136,7 @@ def test_attention_reads_the_golden_bytes(target, golden):
     inputs = (
         memory.put(q_latent),
         memory.put(q_rope),
-        FP8_640.place(memory, golden.cache()),
+        place_fp8(memory, golden.cache()),
         memory.put(np.array([[3]])),
     )
     out, lse = memory.get_all(lt.sparse_mla(*inputs, scale=0.5, kernel=target.kernel))
@@ -185,7 +185,7 @@ def test_gather_decodes_every_code_under_any_scale(memory, storage):
     for scale in (2.0**-127, 2.0**-18, 0.3, 147, 2.0**127, math.nan):
         keys = Keys(np.resize(EVERY_CODE, (1, storage.widths[0])), scale, np.ones((1, 64)))
         listed = key_list(storage, keys, [[0]])
-        latent, _ = storage.place(memory, listed.cache).gather(memory.put(listed.slots))
+        latent, _ = place_fp8(memory, listed.cache).gather(memory.put(listed.slots))
         exact, _ = reference.decode(storage.format, listed.cache.data, listed.cache.scale, listed.slots)
         with np.errstate(over="ignore"):
             np.testing.assert_array_equal(memory.get(latent).astype(FP32), exact.astype(FP32).astype(BF16).astype(FP32))

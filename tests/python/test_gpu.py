@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from calls import DELAY_CYCLES, Call, Target
 from cases import random_case
-from gpu import capture, check_thousand_calls
+from gpu import capture, check_allocates_nothing, check_replays, check_thousand_calls
 from memory import TorchMemory, assert_same_bits
 
 import latentia as lt
@@ -15,11 +15,7 @@ import latentia as lt
 def test_graph_replays_with_new_lengths_and_tables(gpu_target, batch_invariant, heads):
     short, uneven = (random_case(lengths, heads, capacity=4097) for lengths in [(16, 16, 16, 16), (4097, 0, 1, 700)])
     call = Call(gpu_target, short, batch_invariant=batch_invariant)
-    graph, _ = capture(gpu_target.memory, call.launch)
-    for case in (short, uneven, short):
-        call.load(case)
-        graph.replay()
-        case.expected.check(*call.result())
+    check_replays(call, [short, uneven, short])
 
 
 def test_decode_step_can_be_captured_whole(gpu_memory):
@@ -39,11 +35,7 @@ def test_decode_step_can_be_captured_whole(gpu_memory):
 
 
 def test_call_with_its_buffers_allocates_nothing(gpu_target):
-    cuda = gpu_target.memory.torch.cuda
-    call = Call(gpu_target, random_case((900, 70)), splits=4)
-    before = cuda.memory_stats()["allocation.all.allocated"]
-    call.launch()
-    assert cuda.memory_stats()["allocation.all.allocated"] == before
+    check_allocates_nothing(Call(gpu_target, random_case((900, 70)), splits=4))
 
 
 @pytest.mark.parametrize("how", ["current", "object", "handle"])

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from calls import SCHEDULES
-from gpu import EarlyCall, capture, check_thousand_calls, scramble
+from gpu import EarlyCall, check_allocates_nothing, check_replays, check_thousand_calls, scramble
 from sparse_cases import Draw, random_case
 from storage import FP8_584, FP8_640_TENSOR, FP8_656, PLAIN_BF16, each
 
@@ -18,19 +18,11 @@ def test_graph_replays_with_new_indices_counts_tables_and_scales(gpu_target, sto
         for seed, counts in enumerate([(16, 16, 16, 16), (2048, 0, 1, 700)])
     )
     call = gpu_target.call(short, batch_invariant=batch_invariant, max_logits=True)
-    graph, _ = capture(gpu_target.memory, call.launch)
-    for case in (short, uneven, short):
-        call.load(case)
-        graph.replay()
-        case.expected.check(*call.result())
+    check_replays(call, [short, uneven, short])
 
 
 def test_call_with_its_buffers_allocates_nothing(gpu_target):
-    cuda = gpu_target.memory.torch.cuda
-    call = gpu_target.call(random_case(FP8_656, (2,), 16, Draw(900)), splits=4)
-    before = cuda.memory_stats()["allocation.all.allocated"]
-    call.launch()
-    assert cuda.memory_stats()["allocation.all.allocated"] == before
+    check_allocates_nothing(gpu_target.call(random_case(FP8_656, (2,), 16, Draw(900)), splits=4))
 
 
 def test_thousand_calls_back_to_back_under_load(gpu_target):

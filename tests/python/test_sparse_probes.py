@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 import pytest
-from calls import EVERY_SCHEDULE, SCHEDULES
+from calls import EVERY_SCHEDULE
 from cases import PROBE_SCALE, assert_rows, normal
 from memory import BF16, FP32, assert_same_bits
 from sparse_cases import Draw, KeyList, Ragged, check_probe, probe, random_case
@@ -121,14 +121,14 @@ def test_each_call_uses_its_own_scale(target):
         case.expected.check(*call.run(scale=case.options["scale"], plan=call.plan))
 
 
-@SCHEDULES
+@each(FORMATS)
 @pytest.mark.parametrize("extra", [False, True], ids=["main", "extra"])
-def test_selected_page_outside_the_cache(target, extra, options):
+def test_selected_page_outside_the_cache(target, extra, storage):
     """One token selects a position on the table's last column, which the others leave alone."""
     lists = Draw(300, paged=True), Draw(70, paged=True, page_size=2)
-    case = random_case(FP8_584, Ragged((2, 0, 3)), 20, *lists, sinks=FP32).but_lists(garbage=0)
+    case = random_case(storage, Ragged((2, 0, 3)), 20, *lists, sinks=FP32).but_lists(garbage=0)
     listed = case.lists[extra]
-    for page in (-1, listed.pages, 2**31 - 1, 2**32 + 1):
+    for page, options in zip((-1, listed.pages, 2**31 - 1, 2**32 + 1), (*EVERY_SCHEDULE.values(), {}), strict=True):
         call = target.call(case, index_dtype=np.int32 if page < 2**31 else np.int64, **options)
         indices, table = call.index_tensors[2 * extra :][:2]
         indices[3, 66] = listed.end - 1

@@ -37,6 +37,9 @@ GROUPED = [storage for storage in WIDE if not storage.has_one_scale]
 HEADS = 20
 GROUP = 32  # the fewest channels that share a scale
 
+# The kernels take turns at each case, and share its reference result.
+cached = functools.lru_cache(maxsize=40)
+
 
 class Draft:
     """Ordinary keys and queries for a test to resize. Query t selects the keys of `picks[t]`, or else all of them."""
@@ -62,7 +65,7 @@ class Draft:
         return SparseCase(self.q.astype(BF16), (listed,), {"scale": self.scale})
 
 
-@functools.lru_cache(maxsize=40)
+@cached
 def expected_groups(case):
     """Each group of channels is a row of its own, so that a large one cannot hide the error of a small one."""
     plain_out, _, _ = case.solve(reference.sparse_mla, precision=BF16)
@@ -72,16 +75,11 @@ def expected_groups(case):
 
 def check(target, case, label="", **options):
     try:
-        out, _, _ = target.check(case, max_logits=True, **options)
+        out, *_ = target.check(case, **options)
         expected_groups(case).check(out.reshape(-1, GROUP), expected_groups(case).lse)
     except AssertionError as error:
         error.add_note(f"{label} {options}")
         raise
-
-
-def cached(build):
-    """The kernels take turns at each case, and share its reference result."""
-    return functools.lru_cache(maxsize=40)(build)
 
 
 @cached
@@ -95,7 +93,7 @@ def sized(storage, q_size, scale):
 
 @each([*WIDE, FP8_640_NUMBER])
 def test_queries_of_any_size_against_keys_of_the_inverse_size(target, storage):
-    for size in (1e-30, 1e-6, 1e-3, 300, 1e4, 1e5, 1e30):
+    for size in (1e-30, 1e-6, 1e-3, 300, 1e3, 1e4, 1e5, 1e30):
         check(target, sized(storage, size, DEEPSEEK_SCALE), f"queries of {size}")
 
 
@@ -104,7 +102,7 @@ def test_softmax_scales(target, storage):
     """The queries make up for the scale, and then the keys do."""
     for scale in (1e-6, 1e-3, 1.0, 1e3):
         for q_size in (DEEPSEEK_SCALE / scale, 1):
-            check(target, sized(storage, q_size, scale), f"scale {scale}, queries of {q_size}")
+            check(target, sized(storage, q_size, scale), f"scale {scale}, queries of {q_size}", max_logits=True)
 
 
 @cached
@@ -123,7 +121,7 @@ def cache_scales(storage):
     edges = 2.0 ** np.array([-18, 3, 7, 8])
     if storage.powers_of_two:
         return sorted({*edges / 2, *edges, *edges * 2, 2.0**-100, 2.0**100})
-    return [*edges * 0.99, *edges, *edges * 1.01, 147, 1e-30, 1e30, 0, -0.75, -300]
+    return [*edges * 0.99, *edges, *edges * 1.01, 147, 254.9, 255.9, 1e-30, 1e30, 0, -0.75, -300]
 
 
 @each(FP8_FORMATS)
@@ -225,8 +223,8 @@ def one_huge_head(storage):
     ],
 )
 def test_sizes_that_differ_within_a_call(target, build, storage):
-    for splits in (1, 3):
-        check(target, build(storage), splits=splits)
+    check(target, build(storage), splits=1)
+    check(target, build(storage), splits=3, max_logits=True)
 
 
 @each([FP8_656, FP8_656_ANY, FP8_640_BLOCKS])
@@ -315,6 +313,14 @@ def test_nan_in_a_key_reaches_the_queries_that_select_it_and_no_others(target, s
         draft = with_one_odd_key(storage)
         getattr(draft.keys, field)[0, index] = value
         target.call(draft.finish(), splits=1 + index % 2).check_nan_rows(clean.expected, slice(-1))
+
+
+@each(FORMATS)
+def test_nan_in_one_query_stays_in_its_row(target, storage):
+    case = random_case(storage, (3,), HEADS, Draw(100))
+    call = target.call(case)
+    call["q_latent"][1, 17, 5] = math.nan
+    call.check_nan_rows(case.expected, (1, 17))
 
 
 @each(FORMATS)
