@@ -17,3 +17,5 @@ add_library(latentia_cpu OBJECT
   isa/avx512_bf16.cpp
   isa/portable.cpp)
 target_link_libraries(latentia_cpu PUBLIC latentia_internal OpenMP::OpenMP_CXX)
+# Changes no value. It lets the compiler vectorise loops that choose between floats, such as the FP8 encoder's.
+target_compile_options(latentia_cpu PRIVATE -fno-trapping-math)

@@ -114,7 +114,7 @@ std::string refusal(const Problem& problem, const core::Device& /*device*/) {
 }
 
 int most_keys(const core::MlaProblem& problem) { return problem.page_table.capacity; }
-int most_keys(const core::SparseMlaProblem& problem) { return problem.lists[0].top_k + problem.lists[1].top_k; }
+int most_keys(const core::SparseMlaProblem& problem) { return problem.most_keys(); }
 
 template <const InstructionSet& kSet, class Problem>
 float estimated_us(const Problem& problem, const core::Device& device) {

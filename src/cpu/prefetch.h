@@ -60,16 +60,17 @@ class LineList {
   std::array<const std::byte*, kMaxTileKeys * kMaxKeyLines + 1> lines_;
 };
 
-inline void prefetch_to_l2(const std::byte* line) { __builtin_prefetch(line, /*for writing*/ 0, /*locality*/ 2); }
+[[gnu::always_inline]] inline void prefetch_to_l2(const std::byte* line) {
+  __builtin_prefetch(line, /*for writing*/ 0, /*locality*/ 2);
+}
 
 // Scattered keys each miss the TLB. Asked for together, the page walks overlap; spread out, each stalls the arithmetic.
-inline void prefetch_translations(const KeyTile& tile) {
-  for (int key = 0; key < tile.count; ++key) {
-    prefetch_to_l2(tile.latent[key]);
-    // A row may end in the next page.
-    if (tile.cache->rope.width > 0)
-      prefetch_to_l2(tile.rope[key] + tile.cache->rope.width * size_of(tile.cache->dtype) - 1);
-  }
+// GCC drops a call to a function that does nothing but prefetch, unless it is inlined first.
+[[gnu::always_inline]] inline void prefetch_translations(const KeyTile& tile) {
+  for (int key = 0; key < tile.count; ++key) prefetch_to_l2(tile.latent[key]);
+  if (tile.count == 0 || tile.cache->rope.width == 0) return;
+  const int last_byte = tile.cache->rope.width * size_of(tile.cache->dtype) - 1;  // which may lie in the next page
+  for (int key = 0; key < tile.count; ++key) prefetch_to_l2(tile.rope[key] + last_byte);
 }
 
 // Spreads lines evenly over a loop of at most `steps` steps.
