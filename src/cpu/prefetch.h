@@ -41,7 +41,7 @@ class LineList {
       const int latent_bytes = cache.latent.width * (is_fp8(cache) ? 1 : size_of(cache.dtype));
       add_part(&tile.latent[first], cache.latent, std::min(latent_bytes, kMaxLatentBytes));
       add_part(&tile.rope[first], cache.rope, std::min(cache.rope.width * size_of(cache.dtype), kMaxRopeBytes));
-      if (core::has_fixed_scale(cache)) continue;
+      if (!is_fp8(cache) || core::has_fixed_scale(cache)) continue;
       for (int key = first; key < first + kKeyMultiple; ++key) {
         lines_[count++] = cache.scales.at(tile.places[key].page, tile.places[key].row);
       }

@@ -315,22 +315,25 @@ void decode_to_bf16(const core::PagedCache& cache, core::KeyPlace place, core::D
   decode_as<FlushedBf16>(cache, place, target);
 }
 
-constexpr Routines kRoutines{.widen = widen,
-                             .narrow = narrow,
-                             .blend = blend,
-                             .decode = decode_to_bf16,
-                             .encode = encode,
-                             .blocking = kBlocking,
-                             .packed_floats = packed_floats,
-                             .open = open,
-                             .score_bf16 = score,
-                             .weigh = weigh_and_round,
-                             .accumulate = accumulate,
-                             .close = close};
-
 }  // namespace
 }  // namespace latentia::cpu::amx
 LATENTIA_END_TARGET
 
-const latentia::cpu::Routines& latentia::cpu::amx_routines() { return amx::kRoutines; }
+// Single rows are converted and merged as with AVX-512.
+const latentia::cpu::Routines& latentia::cpu::amx_routines() {
+  static const Routines routines = [] {
+    Routines tiled = avx512_routines();
+    tiled.decode = amx::decode_to_bf16;
+    tiled.blocking = amx::kBlocking;
+    tiled.packed_floats = amx::packed_floats;
+    tiled.open = amx::open;
+    tiled.score = nullptr;
+    tiled.score_bf16 = amx::score;
+    tiled.weigh = amx::weigh_and_round;
+    tiled.accumulate = amx::accumulate;
+    tiled.close = amx::close;
+    return tiled;
+  }();
+  return routines;
+}
 #endif

@@ -38,7 +38,7 @@ inline void decode_as(const core::PagedCache& cache, core::KeyPlace place, std::
   const int width = cache.latent.width / groups;
   for (int group = 0; group < groups; ++group, codes += width, target += width * Format::kBytes) {
     const float scale = core::read_scale(cache, place, group);
-    // One multiplication does for both, unless that would overflow.
+    // The scale takes in the missing 2^8, which saves a multiplication, unless it would overflow.
     if (std::fabs(scale) < 0x1p120F) [[likely]] {
       decode_group<Format>(codes, width, 1, 0x1p8F * scale, target);
     } else {
