@@ -13,7 +13,7 @@ enum class Dtype : std::uint8_t { kFloat16, kBfloat16, kFloat32 };
 
 LATENTIA_HD constexpr int size_of(Dtype dtype) { return dtype == Dtype::kFloat32 ? 4 : 2; }
 
-inline std::intptr_t address_of(const void* pointer) { return reinterpret_cast<std::intptr_t>(pointer); }
+LATENTIA_HD std::intptr_t address_of(const void* pointer) { return reinterpret_cast<std::intptr_t>(pointer); }
 
 // One vector per (request, token, head). Packed queries have request_stride 0 and number their tokens across requests.
 struct Rows {

@@ -22,7 +22,7 @@ struct PagedRows {
     return data + page * page_stride + row * row_stride;
   }
 
-  bool is_aligned(int bytes) const { return (address_of(data) | page_stride | row_stride) % bytes == 0; }
+  LATENTIA_HD bool is_aligned(int bytes) const { return (address_of(data) | page_stride | row_stride) % bytes == 0; }
 };
 
 struct PagedCache {

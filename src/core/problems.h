@@ -50,6 +50,10 @@ struct MlaProblem {
                        given.begin == first_token && given.end == first_token + queries;
     return {{valid && !keys.empty() ? keys : Range{}, queries}, first_token, valid};
   }
+
+  LATENTIA_HD static int tensor_request(int index) { return index; }
+  LATENTIA_HD KeySet visible_to_any(Sequence all, Range queries) const { return mask.visible_to_any(all, queries); }
+  LATENTIA_HD KeySet visible_to_all(Sequence all, Range queries) const { return mask.visible_to_all(all, queries); }
 };
 
 // Attention over one set of keys, already normalised.

@@ -20,7 +20,7 @@ namespace latentia::core {
 
 struct Unit {
   int index = 0;
-  int request_index = 0;
+  int request_index = 0;  // in the caller's tensors
   Request request;
   Range rows;   // of the request
   KeySet keys;  // those that some row sees
@@ -59,7 +59,7 @@ struct Stretch {
   LATENTIA_HD bool holds(int team) const { return begin <= static_cast<float>(team) && static_cast<float>(team) < end; }
 };
 
-// Costs are in units of the time that a team spends on one tile.
+// Costs are in units of the time that a team spends on one tile. A `problem` is an MlaProblem or a SparseMlaProblem.
 struct Schedule {
   Divisor heads;
   Divisor tile_keys;
@@ -89,7 +89,7 @@ struct Schedule {
   }
 
   // An estimate: only the balance depends on it.
-  LATENTIA_HD int cost(const MlaProblem& problem, int unit, const Request& request) const {
+  LATENTIA_HD int cost(const auto& problem, int unit, const Request& request) const {
     const Range rows = rows_of(unit, request);
     const KeySet keys = keys_of(problem, request, rows);
     const int count = smaller(keys.sinks.size() + keys.window.size(), request.sequence.keys.size());
@@ -127,11 +127,12 @@ struct Schedule {
   LATENTIA_HD bool can_begin(int team) const { return team < teams; }
 
   // What the share between two cuts holds of a unit from begin.unit to end.unit. It may be no tiles.
-  LATENTIA_HD Segment segment(const MlaProblem& problem, int index, const Request& request, Cut begin, Cut end) const {
-    Unit unit{.index = index, .request_index = request_of(index), .request = request, .rows = rows_of(index, request)};
+  LATENTIA_HD Segment segment(const auto& problem, int index, const Request& request, Cut begin, Cut end) const {
+    const int in_tensors = problem.tensor_request(request_of(index));
+    Unit unit{.index = index, .request_index = in_tensors, .request = request, .rows = rows_of(index, request)};
     unit.keys = keys_of(problem, request, unit.rows);
     unit.key_tiles = KeyTiles(unit.keys, tile_keys);
-    const KeySet unmasked = problem.mask.visible_to_all(request.sequence, queries_of(unit.rows));
+    const KeySet unmasked = problem.visible_to_all(request.sequence, queries_of(unit.rows));
     unit.unmasked_tiles = unit.key_tiles.within(unmasked.window, tile_keys);
 
     // Rows that see no key get one empty tile, and so take the usual path.
@@ -188,9 +189,9 @@ struct Schedule {
   }
 
   // How rows are grouped follows the batch, so an invariant unit visits the keys of its whole request.
-  LATENTIA_HD KeySet keys_of(const MlaProblem& problem, const Request& request, Range rows) const {
+  LATENTIA_HD KeySet keys_of(const auto& problem, const Request& request, Range rows) const {
     const Range queries = problem.batch_invariant ? Range{0, request.sequence.queries} : queries_of(rows);
-    return problem.mask.visible_to_any(request.sequence, queries);
+    return problem.visible_to_any(request.sequence, queries);
   }
 };
 

@@ -5,8 +5,10 @@
 
 #include "core/arrays.h"
 #include "core/divisor.h"
+#include "core/mask.h"
 #include "core/paging.h"
 #include "core/portable.h"
+#include "core/problems.h"
 
 namespace latentia::core {
 
@@ -88,6 +90,22 @@ struct SparseMlaProblem {
     }
     return candidates.begin;
   }
+
+  // To core::Schedule, each query token is a request whose keys are its two lists end to end. The extra list begins at
+  // a multiple of this, so that the keys which a warp loads together lie in one cache.
+  static constexpr int kListAlignment = 16;
+
+  LATENTIA_HD static int extra_start(int main_count) { return (main_count + kListAlignment - 1) & -kListAlignment; }
+  LATENTIA_HD int most_keys() const { return extra_start(lists[0].top_k) + lists[1].top_k; }
+
+  LATENTIA_HD Request request(int token) const {
+    const Query at = query(token);
+    return {{{0, extra_start(lists[0].count(at)) + lists[1].count(at)}, is_padding(at) ? 0 : 1}, at.token};
+  }
+
+  LATENTIA_HD int tensor_request(int token) const { return query(token).request; }
+  LATENTIA_HD static KeySet visible_to_any(Sequence all, Range /*queries*/) { return {{}, all.keys}; }
+  LATENTIA_HD static KeySet visible_to_all(Sequence all, Range /*queries*/) { return {{}, all.keys}; }
 };
 
 }  // namespace latentia::core
