@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.25)
-project(latentia VERSION 0.1.0 LANGUAGES CXX)
+project(latentia VERSION 0.2.0 LANGUAGES CXX)
 
 set(LATENTIA_CUDA AUTO CACHE STRING "Build the GPU kernels: ON, OFF, or AUTO for when nvcc is found")
 option(LATENTIA_PYTHON "Build the library that the Python package loads" OFF)

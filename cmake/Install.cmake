@@ -10,5 +10,5 @@ install(DIRECTORY include/latentia TYPE INCLUDE)
 install(FILES "${LATENTIA_DLPACK_INCLUDE_DIR}/dlpack/dlpack.h" DESTINATION "${dlpack_folder}/dlpack")
 install(EXPORT latentia NAMESPACE latentia:: FILE latentia-config.cmake DESTINATION "${package_folder}")
 
-write_basic_package_version_file(latentia-config-version.cmake COMPATIBILITY SameMinorVersion)
+write_basic_package_version_file(latentia-config-version.cmake COMPATIBILITY SameMajorVersion)
 install(FILES "${PROJECT_BINARY_DIR}/latentia-config-version.cmake" DESTINATION "${package_folder}")

@@ -1,21 +1,28 @@
 # The Hopper kernels use wgmma, which exists on sm_90a alone.
+set(hopper_sources
+    merge/splits.cu
+    mla/instances/rows16.cu
+    mla/instances/rows32.cu
+    mla/instances/rows64.cu
+    mla/instances/rows64_paired.cu
+    mla/instances/sparse_rows16.cu
+    mla/instances/sparse_rows16_fp8.cu
+    mla/instances/sparse_rows32.cu
+    mla/instances/sparse_rows32_fp8.cu
+    mla/instances/sparse_rows64.cu
+    mla/instances/sparse_rows64_fp8.cu)
 add_library(
   latentia_cuda OBJECT
+  ${hopper_sources}
   cache/slot_copy.cu
   device.cpp
   merge/parts.cu
-  merge/splits.cu
-  mla/instances/rows16.cu
-  mla/instances/rows32.cu
-  mla/instances/rows64.cu
-  mla/instances/rows64_paired.cu
   mla/kernels.cpp
   mla/layout.cpp
+  mla/refusals.cpp
   tile/key_source.cpp)
 set_target_properties(latentia_cuda PROPERTIES CUDA_ARCHITECTURES OFF)
-set_source_files_properties(
-  merge/splits.cu mla/instances/rows16.cu mla/instances/rows32.cu mla/instances/rows64.cu
-  mla/instances/rows64_paired.cu PROPERTIES COMPILE_OPTIONS -gencode=arch=compute_90a,code=sm_90a)
+set_source_files_properties(${hopper_sources} PROPERTIES COMPILE_OPTIONS -gencode=arch=compute_90a,code=sm_90a)
 # These run on any GPU from Turing on.
 set_source_files_properties(
   cache/slot_copy.cu merge/parts.cu

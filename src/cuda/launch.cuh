@@ -29,6 +29,9 @@ void allow_shared_memory(std::size_t bytes, int device) {
   if (devices_done & bit) return;
   check(cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, static_cast<int>(bytes)),
         "reserving shared memory");
+  // The least that fits the kernel could leave no room for a block of the next one.
+  check(cudaFuncSetAttribute(kKernel, cudaFuncAttributePreferredSharedMemoryCarveout, cudaSharedmemCarveoutMaxShared),
+        "reserving shared memory");
   devices_done |= bit;
 }
 

@@ -60,8 +60,12 @@ struct Partials {
 
   LATENTIA_HD float* sums(unsigned slot_offset) const { return reinterpret_cast<float*>(workspace + slot_offset); }
 
-  LATENTIA_HD core::Softmax* states(unsigned slot_offset, int copy) const {
-    return reinterpret_cast<core::Softmax*>(workspace + (slot_offset + rows * (width * 4 + copy * 8)));
+  LATENTIA_HD unsigned states_offset(unsigned slot_offset, int copy) const {
+    return slot_offset + rows * (width * 4 + copy * 8);
+  }
+
+  LATENTIA_HD core::Softmax* states(unsigned slot_offset) const {
+    return reinterpret_cast<core::Softmax*>(workspace + states_offset(slot_offset, 0));
   }
 
   // Offsets add: that of (a + b, c + d) is that of (a, c) plus that of (b, d) when no sum carries out of a block.

@@ -129,7 +129,7 @@ class SplitMerger {
 #pragma unroll
       for (int i = 0; i < kSpan; ++i) {
         const bool exists = row < rows && slots[i] != Listing::kNoSlot;
-        pieces[i].state = exists ? partials.states(slots[i], 0)[row] : core::Softmax{};
+        pieces[i].state = exists ? partials.states(slots[i])[row] : core::Softmax{};
 #pragma unroll
         for (int r = 0; r < kRuns; ++r) pieces[i].set_run(r, exists ? *run_in(slots[i], r) : Run{});
       }

@@ -3,16 +3,10 @@
 //
 //   scores^T [64 keys x rows]      = K [keys x 576] * Q^T
 //   output^T [64 channels x rows] += V^T [channels x keys] * P^T, for each slab of channels
-//
-// A row's scores are then spread over all four score warps, which meet once a tile to agree on its peak.
 #pragma once
 
-#include <cute/arch/copy_sm90.hpp>
-
-#include "cuda/mla/block.cuh"
+#include "cuda/mla/transposed.cuh"
 #include "cuda/tile/elements.cuh"
-#include "cuda/tile/fragment.cuh"
-#include "cuda/tile/key_tile.cuh"
 
 namespace latentia::gpu {
 
@@ -22,49 +16,30 @@ struct FewRows {
   using Tile = KeyTile<64, kLatent, kRows>;
   using Scores = RowsOnN<kRows, 1>;
   using Sums = RowsOnN<kRows, Tile::kSlabs / 2>;
+  static constexpr int kValueWidth = kLatent;
 
   // Memory is the limit: the tensor cores are mostly idle, and every warp has registers to spare.
+  static constexpr bool kCanFail = false;
+  static constexpr bool kTakesTurns = false;
   static constexpr bool kTensorBound = false;
-  static constexpr int kHeadroom = 0;
 
-  struct Storage {
-    Slab<kRows> queries[Tile::kSlabs + 1];  // the rotary slab comes last
-    float warp_peaks[2][kWarpgroupWarps][kRows];
-  };
-
-  class ScoreWarps {
+  class ScoreWarps : public TransposedScoreWarps<kRows, Tile::kSlabs> {
    public:
-    __device__ __forceinline__ explicit ScoreWarps(Storage& storage) : storage_(storage) {}
+    using ScoreWarps::TransposedScoreWarps::TransposedScoreWarps;
 
-    template <class Callback>
-    __device__ __forceinline__ void load_queries(BlockRows<kRows> rows, Callback requested) {
-      const core::MlaProblem& problem = rows.params.problem;
-      const unsigned thread = late_thread_index();
-      const int chunk = thread % kSlabChunks;
-#pragma unroll
-      for (int first = 0; first < kRows; first += kWarpgroupSize / kSlabChunks) {
-        const int row = first + thread % kWarpgroupSize / kSlabChunks;
-        const uint4* latent = rows.chunks(problem.q_latent, row) + chunk;
-#pragma unroll
-        for (int slab = 0; slab < Tile::kSlabs; ++slab) {
-          copy_chunk_async(storage_.queries[slab].chunk(row, chunk), latent + slab * kSlabChunks, rows.is_live(row));
-        }
-        copy_chunk_async(storage_.queries[Tile::kSlabs].chunk(row, chunk), rows.chunks(problem.q_rope, row) + chunk,
-                         rows.is_live(row) && chunk * kChunkValues < problem.cache.rope.width);
-      }
-      cutlass::arch::cp_async_fence();
+    __device__ __forceinline__ void load_queries(auto rows, auto requested) {
+      this->request_queries(rows);
       requested();
       cutlass::arch::cp_async_wait<0>();
       cutlass::arch::fence_view_async_shared();
       cutlass::arch::NamedBarrier::sync(kWarpgroupSize, kScoreWarpsBarrier);
     }
 
-    template <class Queued, class Issued>
-    __device__ __forceinline__ void multiply(const Tile& tile, Scores& scores, Queued /*unused*/, Issued /*unused*/) {
+    __device__ __forceinline__ bool multiply(const Tile& tile, Scores& scores, auto /*queued*/, auto /*issued*/) {
       constexpr int kLatentSteps = Tile::kSlabs * kSlabSteps;
       const SharedOperand latent = tile.latent_operand();
       const SharedOperand rope(tile.rope);
-      const SharedOperand queries(storage_.queries[0]);
+      const SharedOperand queries(this->storage_.queries[0]);
       begin_products(scores.values);
 #pragma unroll
       for (int step = 0; step < kLatentSteps + kSlabSteps; ++step) {
@@ -73,39 +48,11 @@ struct FewRows {
         Wgmma<Element, kRows>::multiply(scores.values, keys, queries.slab_step(step, sizeof(Slab<kRows>)), step > 0);
       }
       await_products(scores.values);
+      return true;
     }
-
-    // Turns each warp's peaks into the rows'. On return every score warp is done with the tile's keys.
-    __device__ __forceinline__ void meet(float (&peaks)[Scores::kRows]) {
-      auto& warp_peaks = storage_.warp_peaks[parity_ ^= 1];
-#pragma unroll
-      for (int i = 0; i < Scores::kRows; ++i) {
-        if (Scores::leads_row(threadIdx.x)) warp_peaks[warp_in_group()][Scores::row(threadIdx.x, i)] = peaks[i];
-      }
-      cutlass::arch::NamedBarrier::sync(kWarpgroupSize, kScoreWarpsBarrier);
-#pragma unroll
-      for (int i = 0; i < Scores::kRows * kWarpgroupWarps; ++i) {
-        peaks[i % Scores::kRows] =
-            fmaxf(peaks[i % Scores::kRows], warp_peaks[i / Scores::kRows][Scores::row(threadIdx.x, i % Scores::kRows)]);
-      }
-    }
-
-    // meet() has seen to that.
-    __device__ __forceinline__ static void finish_with_keys() {}
-
-    // Stores 16 rows by 16 keys of weights, as rows of keys.
-    __device__ __forceinline__ static void store_weights(Tile& tile, int index, const uint4& pairs) {
-      const int row = index * 16 + lane_index() / 16 * 8 + lane_index() % 8;
-      uint4& chunk = tile.weights.chunk(row, warp_in_group() * 2 + lane_index() / 8 % 2);
-      cute::SM90_U16x8_STSM_T::copy(pairs.x, pairs.y, pairs.z, pairs.w, reinterpret_cast<cute::uint128_t&>(chunk));
-    }
-
-   private:
-    Storage& storage_;
-    int parity_ = 0;
   };
 
-  __device__ __forceinline__ static void add_values(const Tile& tile, int half, Sums& sums) {
+  __device__ __forceinline__ static void add_values(const Tile& tile, int half, Sums& sums, auto /*await_turn*/) {
     constexpr int kSlabs = Tile::kSlabs / 2;
     const SharedOperand values = tile.latent_operand(half * kSlabs);
     const SharedOperand weights(tile.weights);

@@ -28,7 +28,7 @@ __device__ __forceinline__ void prefetch_noted_start(const MlaParams& params) {
   const unsigned key = static_cast<unsigned>(start.keys.begin) + group * kGroupKeys;
   if (start.units == params.schedule.units && static_cast<unsigned>(start.request) < problem.batch && group < kGroups &&
       key < min(static_cast<unsigned>(start.keys.end), static_cast<unsigned>(problem.page_table.capacity))) {
-    prefetch_group(params.keys, KeyPlace::of(params.keys, problem.page_table, start.request, key));
+    prefetch_group(params.keys, problem.page_table.place(start.request, key, params.keys.page_size));
   }
   __syncwarp();
 }

@@ -1,47 +1,49 @@
-// Dense MLA on Hopper: one persistent block a multiprocessor, around the mainloop of few_rows.cuh or many_rows.cuh.
+// MLA on Hopper: one persistent block a multiprocessor. The feed (page_feed.cuh or list_feed.cuh) decides which keys
+// are read, and the mainloop (few_rows.cuh, many_rows.cuh or fp8_rows.cuh) how they are multiplied.
 //
-// Warps 0-7, the value warps, are two warpgroups with half of the output's channels each. They also load the keys.
+// Warps 0-7, the value warps, are two warpgroups with half of the output's channels each.
 // Warps 8-11, the score warps, multiply queries by keys and turn the scores into weights.
+// Warps 12-15 are the loaders. Where a configuration has none, the value warps load the keys.
 //
 // Key tiles pass through a ring of stages, each with four mbarriers that complete in this order:
 //
-//   loaded    value warps -> score warps   the keys have arrived
-//   weighed   score warps -> value warps   the weights are in the tile's rotary slab, which is no longer needed, and
-//                                          the rows' softmax states are in states_
-//   turn      score warps -> value warps   the next tile's scores are all issued, so the value product will run
+//   loaded    loaders -> score warps       the keys have arrived, and the feed's marks for them
+//   weighed   score warps -> value warps   the weights are in the tile, mostly in place of its rotary values, and the
+//                                          rows' softmax states are in states_
+//   turn      score warps -> value warps   the next tile's scores are nearly all issued, so the value product will run
 //                                          beside their softmax instead of delaying them (tensor-bound mainloops only)
-//   drained   value warps -> value warps   of the whole cluster: the stage can be loaded again
+//   drained   value warps -> loaders       of the whole cluster: the stage can be loaded again
 //
 // At the start, kQueriesRequestedBarrier holds back all key tiles but the first, or the queries would queue behind
-// them. Nobody arrives on `drained` unless another load follows, so no block is signalled after it has exited.
+// them. In a cluster nobody arrives on `drained` unless another load follows, so no block is signalled after it exits.
 #pragma once
 
 #include <cutlass/arch/reg_reconfig.h>
 
 #include <cute/arch/cluster_sm90.hpp>
 
-#include "cuda/mla/few_rows.cuh"
-#include "cuda/mla/head_start.cuh"
-#include "cuda/mla/key_feed.cuh"
-#include "cuda/mla/many_rows.cuh"
+#include "cuda/mla/share.cuh"
 #include "cuda/mla/stack.cuh"
+#include "cuda/tile/key_tile.cuh"
 #include "cuda/tile/online_softmax.cuh"
 
 namespace latentia::gpu {
 
-template <class Config, class Element, int kLatent>
+template <class Config, class Feed, class Mainloop>
 class HopperMla {
   static constexpr MlaConfig kConfig = Config::kValue;
-  static constexpr int kRows = kConfig.rows;
-  using Mainloop = std::conditional_t<kConfig.has_few_rows(), FewRows<Element, kLatent, kRows>,
-                                      ManyRows<Element, kLatent, kConfig.tile_keys>>;
+  using Params = typename Feed::Params;
+  using Rows = typename Feed::Rows;
   using Scores = typename Mainloop::Scores;
-  using Rows = BlockRows<kRows>;
-  using Feed = KeyFeed<Config>;
+  using Segments = SegmentList<Config>;
+  using Output = Accumulator<Mainloop, Rows>;
   // Whether the first tile is requested before find_work has checked it. That pays where calls are short, and a
   // cluster could not take it back.
   static constexpr bool kLoadsUnchecked = !Mainloop::kTensorBound;
-  static_assert(Mainloop::Tile::kKeys == kConfig.tile_keys && kConfig.stages < SegmentList::kAhead);
+  static_assert(Mainloop::Tile::kKeys == kConfig.tile_keys && kConfig.stages < Segments::kAhead);
+
+  static constexpr int kLoadArrivals = Feed::template kArrivals<typename Mainloop::Tile>;
+  static constexpr int kAdmissionThreads = kWarpgroupSize + (kConfig.has_loaders() ? kWarpgroupSize : kValueThreads);
 
   struct Barriers {
     cutlass::arch::ClusterTransactionBarrier loaded;
@@ -61,49 +63,54 @@ class HopperMla {
   };
 
  public:
-  __device__ __forceinline__ void run(const MlaParams& params) {
+  __device__ __forceinline__ void run(const Params& params) {
     cudaTriggerProgrammaticLaunchCompletion();
-    if (warp_index() == kBlockWarps - 2) prefetch_noted_start(params);
-    set_up(params);
+    Feed::warm_up(params);
+    set_up();
     Feed feed(params, segments_);
     find_work(params, feed);
     if constexpr (kConfig.cluster > 1) cute::cluster_wait();  // the other block's barriers are ready
-    if (threadIdx.x == kValueThreads - 1 && blockIdx.x == 0) open_books(params);
+    if (threadIdx.x == kValueThreads - 1 && blockIdx.x == 0) open_books(params, feed);
     __syncwarp();
     if (warp_index() < kValueWarps) {
-      if constexpr (Mainloop::kTensorBound) cutlass::arch::warpgroup_reg_dealloc<Mainloop::kValueRegisters>();
+      take_registers<kConfig.registers.value>();
       sum_values(params, feed);
-    } else {
-      if constexpr (Mainloop::kTensorBound) cutlass::arch::warpgroup_reg_alloc<Mainloop::kScoreRegisters>();
+    } else if (!kConfig.has_loaders() || warp_index() < kFirstLoaderWarp) {
+      take_registers<kConfig.registers.score>();
       weigh_keys(params);
+    } else if constexpr (kConfig.has_loaders()) {
+      take_registers<kConfig.registers.loader>();
+      load_keys(feed);
     }
   }
 
  private:
-  __device__ __forceinline__ void set_up(const MlaParams& params) {
-    if (warp_index() == kBlockWarps - 1) {
+  template <int kCount>
+  __device__ __forceinline__ static void take_registers() {
+    if constexpr (kCount > kConfig.registers.each) cutlass::arch::warpgroup_reg_alloc<kCount>();
+    if constexpr (kCount < kConfig.registers.each) cutlass::arch::warpgroup_reg_dealloc<kCount>();
+  }
+
+  __device__ __forceinline__ void set_up() {
+    if (warp_index() == kConfig.warps() - 1) {
       if (lane_index() < kConfig.stages) {
         Barriers& stage = barriers_[lane_index()];
-        stage.loaded.init(Mainloop::Tile::kGroups);
+        stage.loaded.init(kLoadArrivals);
         stage.weighed.init(kWarpgroupSize);
         stage.turn.init(kWarpgroupSize);
         stage.drained.init(kValueWarps * kConfig.cluster);
       }
       cutlass::arch::fence_barrier_init();
-      if (params.keys.has_maps && cute::elect_one_sync()) {
-        cute::prefetch_tma_descriptor(&params.keys.latent);
-        cute::prefetch_tma_descriptor(&params.keys.rope);
-      }
     }
     __syncwarp();
     if constexpr (kConfig.cluster > 1) cute::cluster_arrive_relaxed();
   }
 
-  // The work is first found beside the previous kernel, from lengths and pages that may still change.
+  // The work is first found beside the previous kernel, from lengths, pages and indices that may still change.
   // It is kept only if they read the same after the dependency wait.
-  __device__ __forceinline__ void find_work(const MlaParams& params, Feed& feed) {
+  __device__ __forceinline__ void find_work(const Params& params, Feed& feed) {
     const int warp = warp_index();
-    bool is_final = !SegmentList::keeps_requests(params);
+    bool is_final = !Segments::keeps_requests(params);
     if (is_final) cudaGridDependencySynchronize();
 #pragma unroll 1
     for (;; is_final = true) {
@@ -111,22 +118,27 @@ class HopperMla {
       if (warp == kValueWarps) segments_.list_first(params, scratch_);
       __syncthreads();
       feed.rewind();
-      typename Feed::Recheck page;
+      Recheck first_keys;
       if (!is_final) {
-        if (warp >= kValueWarps && feed.has_more()) {
+        if (warp / kWarpgroupWarps == 2 && feed.has_more()) {
           const Rows rows{params, segments_[0].unit};
           rows.template prefetch_queries<kWarpgroupWarps>(threadIdx.x - kValueThreads);
         }
+        feed.prefetch_first_keys();
         cudaGridDependencySynchronize();
-        page = feed.recheck();
+        first_keys = feed.recheck();
       }
       const bool loads = kLoadsUnchecked && feed.has_more();
-      if (loads && warp < kValueWarps) feed.load_next(tiles_[0], barriers_[0].loaded);
+      if (loads && (kConfig.has_loaders() ? warp >= kFirstLoaderWarp : warp < kValueWarps)) load(feed, 0, [] {});
       if (is_final) return;
-      const bool is_outdated = (page.then != page.now) | SegmentList::is_outdated(params, scratch_);
+      const bool is_outdated = (first_keys.then != first_keys.now) | Segments::is_outdated(params, scratch_);
       if (!warp_uniform(__syncthreads_or(is_outdated))) return;
       if (loads) take_back_first_load();
     }
+  }
+
+  __device__ __forceinline__ void load(Feed& feed, int stage, auto await_room) {
+    feed.load_next(tiles_[stage], marks_[stage], barriers_[stage].loaded, await_room);
   }
 
   __device__ __forceinline__ void take_back_first_load() {
@@ -135,81 +147,76 @@ class HopperMla {
     __syncthreads();
     if (threadIdx.x == 0) {
       cutlass::arch::ClusterBarrier::invalidate(reinterpret_cast<std::uint64_t*>(&loaded));
-      loaded.init(Mainloop::Tile::kGroups);
+      loaded.init(kLoadArrivals);
     }
     cutlass::arch::fence_view_async_shared();
   }
 
   // Called by one thread of the team.
-  __device__ __forceinline__ void open_books(const MlaParams& params) const {
+  __device__ __forceinline__ void open_books(const Params& params, const Feed& feed) const {
     if (team_index() >= params.schedule.teams) return;
     for (int side = 0; side < 2; ++side) params.partials.leftovers()[2 * team_index() + side] = {};
-    note_start(params, segments_[0]);
+    feed.leave_note();
   }
 
-  __device__ __forceinline__ void weigh_keys(const MlaParams& params) {
+  __device__ __forceinline__ void weigh_keys(const Params& params) {
     typename Mainloop::ScoreWarps warps(storage_);
+    float scale_log2 = params.problem.scale * core::kLog2E;
+    if constexpr (Mainloop::kCanFail) scale_log2 = warp_uniform(scale_log2 * warps.factor(params.problem.scale));
     Stage stage;
-    const auto admit_keys = [] { cutlass::arch::NamedBarrier::arrive(kBlockThreads, kQueriesRequestedBarrier); };
+    const auto admit_keys = [] { cutlass::arch::NamedBarrier::arrive(kAdmissionThreads, kQueriesRequestedBarrier); };
     if (!segments_.has(0)) admit_keys();
     for (int n = 0; segments_.has(n); ++n) {
       const core::Segment& segment = segments_[n];
-      warps.load_queries({params, segment.unit}, [&] {
+      const Rows rows{params, segment.unit};
+      warps.load_queries(rows, [&] {
         if (n == 0) admit_keys();
       });
-      const core::Range unmasked = warp_uniform(segment.unit.unmasked_tiles);
+      const typename Feed::Screen screen(segment.unit);
       for (ResultWalk walk(segment); walk.begin_result(params);) {
-        core::Softmax states[Scores::kRows];
+        OnlineSoftmax<Scores> states;
         // When the next tile is already there, a tile's weights are handed over from within the next one's product.
         bool hands_over_late = false;
         for (; walk.has_tile(); ++walk.tile) {
           if (!hands_over_late) barriers_[stage.index].loaded.wait(stage.phase);
-          const bool is_masked = !unmasked.contains(walk.tile);
-          if (is_masked || !params.keys.all_boxes) [[unlikely]] {
-            cutlass::arch::fence_view_async_shared();  // only such tiles have keys that came by cp.async
+          const bool hides_keys = screen.hides_keys(walk.tile, marks_[stage.index]);
+          if (Mainloop::Tile::kIsOperand && screen.has_copied_rows(params, hides_keys)) [[unlikely]] {
+            cutlass::arch::fence_view_async_shared();
           }
 
           Scores scores;
-          warps.multiply(
-              tiles_[stage.index], scores, [&] { announce_weights(hands_over_late, stage.previous(), states); },
+          const bool is_done = warps.multiply(
+              tiles_[stage.index], scores,
+              [&] {
+                if constexpr (Mainloop::kTakesTurns) announce_weights(hands_over_late, stage.previous(), states);
+              },
               [&] {
                 if (hands_over_late) barriers_[stage.previous()].turn.arrive();
               });
-          warps.finish_with_keys();
-          if (is_masked) [[unlikely]] {
-            hide_masked_keys({params, segment.unit}, walk.tile, scores);
+          // One branch for both, since every jump over rare code stalls the warp.
+          float tile_scale = scale_log2;
+          if (!is_done | hides_keys) [[unlikely]] {
+            if constexpr (Mainloop::kCanFail) {
+              if (!is_done) {
+                warps.redo(rows, tiles_[stage.index], scores);
+                tile_scale = params.problem.scale * core::kLog2E;
+              }
+            }
+            screen.hide(rows, walk.tile, marks_[stage.index], scores);
           }
-          softmax_step<Mainloop::kHeadroom>(scores, params.problem.scale * core::kLog2E, states,
-                                            [&](auto& peaks) { warps.meet(peaks); });
+          states.weigh(scores, tile_scale, Feed::headroom(params), warps);
           const int index = stage.index;
           stage.advance();
           hands_over_late =
-              Mainloop::kTensorBound &&
+              Mainloop::kTakesTurns &&
               __all_sync(kAllLanes, barriers_[stage.index].loaded.test_wait(stage.phase) & !walk.is_last_tile());
           store_weights(scores, tiles_[index]);
-          if (!hands_over_late) [[unlikely]] {
-            if (walk.is_last_tile()) {
-#pragma unroll
-              for (core::Softmax& state : states) state.mass = Scores::reduce_row(state.mass, kSum);
-            }
+          if (!hands_over_late) {
+            if (walk.is_last_tile()) store_masses(index, states);
             announce_weights(true, index, states);
-            if constexpr (Mainloop::kTensorBound) barriers_[index].turn.arrive();
+            if constexpr (Mainloop::kTakesTurns) barriers_[index].turn.arrive();
           }
         }
-      }
-    }
-  }
-
-  __device__ __forceinline__ static void hide_masked_keys(Rows rows, int tile, Scores& scores) {
-    const unsigned thread = late_thread_index();
-    const int first_key = rows.unit.key_tiles.keys(tile).begin + Scores::first_column(thread);
-#pragma unroll
-    for (int i = 0; i < Scores::kRows; ++i) {
-      const core::KeySet visible =
-          rows.params.problem.mask.visible(rows.unit.request.sequence, rows.query(Scores::row(thread, i)));
-#pragma unroll
-      for (int k = 0; k < Scores::kPerRow; ++k) {
-        if (!visible.contains(first_key + Scores::column_offset(k))) scores.at(i, k) = -core::kInf;
       }
     }
   }
@@ -218,35 +225,65 @@ class HopperMla {
 #pragma unroll
     for (int index = 0; index < Scores::kRows * Scores::kPerRow / 8; ++index) {
       const auto pair = [&](int j) {
-        return pack_pair<Element>(weights.values[8 * index + j], weights.values[8 * index + j + 1]);
+        return pack_pair<typename Mainloop::Element>(weights.values[8 * index + j], weights.values[8 * index + j + 1]);
       };
       Mainloop::ScoreWarps::store_weights(tile, index, make_uint4(pair(0), pair(2), pair(4), pair(6)));
     }
   }
 
-  // Predicated rather than branched around, because it runs between two wgmmas.
-  __device__ __forceinline__ void announce_weights(bool is_due, int stage,
-                                                   const core::Softmax (&states)[Scores::kRows]) {
-    core::Softmax* own = states_[stage][warp_in_group() % Scores::kWarpsPerRow] + Scores::row(threadIdx.x, 0);
+  __device__ __forceinline__ void store_masses(int stage, const OnlineSoftmax<Scores>& states) {
+    const unsigned thread = late_thread_index();
+    float* own = states_[stage].masses[warp_in_group(thread) % Scores::kWarpsPerRow] + Scores::row(thread, 0);
 #pragma unroll
     for (int i = 0; i < Scores::kRows; ++i) {
-      if (is_due && Scores::leads_row(threadIdx.x)) own[Scores::row_offset(i)] = states[i];
+      const float mass = Scores::reduce_row(states.masses[i], kSum);
+      if (Scores::leads_row(thread)) own[Scores::row_offset(i)] = mass;
+    }
+  }
+
+  // Predicated rather than branched around, because it runs between two wgmmas.
+  __device__ __forceinline__ void announce_weights(bool is_due, int stage, const OnlineSoftmax<Scores>& states) {
+    const bool leads = Scores::leads_states(threadIdx.x) && warp_in_group() % Scores::kWarpsPerRow == 0;
+#pragma unroll
+    for (int j = 0; j < Scores::kStates; ++j) {
+      if (is_due && leads) states_[stage].peaks[Scores::state_row(threadIdx.x, j)] = states.kept_peaks[j];
     }
     cutlass::arch::fence_view_async_shared();
     if (is_due) barriers_[stage].weighed.arrive();
   }
 
-  __device__ __forceinline__ void sum_values(const MlaParams& params, Feed& feed) {
+  __device__ __forceinline__ static void await_admission() {
+    cutlass::arch::NamedBarrier::sync(kAdmissionThreads, kQueriesRequestedBarrier);
+  }
+
+  __device__ __forceinline__ void load_keys(Feed& feed) {
+    // A barrier that has never completed counts as having completed phase 1.
+    Stage stage{.index = kLoadsUnchecked ? 1 : 0, .phase = 1};
+    bool is_admitted = false;
+    for (; feed.has_more(); stage.advance()) {
+      load(feed, stage.index, [&] {
+        if (!is_admitted && stage.index == 1) await_admission();
+        is_admitted |= stage.index == 1;
+        barriers_[stage.index].drained.wait(stage.phase);
+      });
+    }
+    if (!is_admitted) await_admission();
+    await_copies();  // their arrivals belong to this thread
+  }
+
+  __device__ __forceinline__ void sum_values(const Params& params, Feed& feed) {
+    if constexpr (!kConfig.has_loaders()) {
 #pragma unroll 1
-    for (int index = kLoadsUnchecked ? 1 : 0; index < kConfig.stages; ++index) {
-      if (index == 1) cutlass::arch::NamedBarrier::sync(kBlockThreads, kQueriesRequestedBarrier);
-      if (feed.has_more()) feed.load_next(tiles_[index], barriers_[index].loaded);
+      for (int index = kLoadsUnchecked ? 1 : 0; index < kConfig.stages; ++index) {
+        if (index == 1) await_admission();
+        if (feed.has_more()) load(feed, index, [] {});
+      }
     }
 
     const int warp = warp_index();
     const bool keeps_books = warp == kValueWarps - 1;  // with 48-key tiles it has no keys to load
     Stage stage;
-    Stack<Mainloop, kRows> stack;
+    Stack<Mainloop, Rows> stack;
     for (int n = 0; segments_.has(n); ++n) {
       const core::Segment& segment = segments_[n];
       if (keeps_books) {
@@ -257,25 +294,30 @@ class HopperMla {
       }
       __syncwarp();
       for (ResultWalk walk(segment); walk.begin_result(params);) {
-        Accumulator<Mainloop, kRows> output;
+        Output output;
         for (; walk.has_tile(); ++walk.tile, stage.advance()) {
           Barriers& barriers = barriers_[stage.index];
           barriers.weighed.wait(stage.phase);
-          output.rescale(states_[stage.index][0]);
+          output.rescale(states_[stage.index]);
           if (walk.is_last_tile()) [[unlikely]] {
             output.take_masses(states_[stage.index]);
           }
-          if constexpr (Mainloop::kTensorBound) barriers.turn.wait(stage.phase);
-          Mainloop::add_values(tiles_[stage.index], warp / kWarpgroupWarps, output.sums);
-          if (feed.has_more()) refill(feed, stage);
+          Mainloop::add_values(tiles_[stage.index], warp / kWarpgroupWarps, output.sums, [&] {
+            if constexpr (Mainloop::kTakesTurns) barriers.turn.wait(stage.phase);
+          });
+          if constexpr (kConfig.has_loaders()) {
+            release(barriers);
+          } else if (feed.has_more()) {
+            release(barriers);
+            load(feed, stage.index, [&] { barriers.drained.wait(stage.phase); });
+          }
         }
         stack.retire(output, params, segment, walk.end_leaf);
       }
     }
   }
 
-  __device__ __forceinline__ void refill(Feed& feed, Stage stage) {
-    Barriers& barriers = barriers_[stage.index];
+  __device__ __forceinline__ static void release(Barriers& barriers) {
     __syncwarp();
     if (cute::elect_one_sync()) {
       if constexpr (kConfig.cluster == 1) {
@@ -285,18 +327,17 @@ class HopperMla {
         for (int block = 0; block < kConfig.cluster; ++block) barriers.drained.arrive(block);
       }
     }
-    barriers.drained.wait(stage.phase);
-    feed.load_next(tiles_[stage.index], barriers.loaded);
   }
 
   typename Mainloop::Tile tiles_[kConfig.stages];
   union {
-    SegmentList::Scratch scratch_;
-    typename Mainloop::Storage storage_;
+    typename Segments::Scratch scratch_;
+    typename Mainloop::ScoreWarps::Storage storage_;
   };
-  core::Softmax states_[kConfig.stages][Scores::kWarpsPerRow][kRows];
+  typename Output::Latest states_[kConfig.stages];
+  typename Feed::Marks marks_[kConfig.stages];
   Barriers barriers_[kConfig.stages];
-  SegmentList segments_;
+  Segments segments_;
 };
 
 }  // namespace latentia::gpu

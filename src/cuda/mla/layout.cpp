@@ -12,10 +12,11 @@ using core::MlaProblem;
 
 // The times are fitted to 113 shapes on an H100, at width 512 + 64.
 constexpr float kKeyMemoryUs = 0.00037F;  // of the whole device's bandwidth, for one key from HBM
-constexpr float kRowMemoryUs = 0.0007F;   // for one row's query and result
-constexpr float kPartialRowUs = 0.001F;   // for one row of a partial result to be written, and read again
-constexpr float kRereadCost = 0.1F;       // of a key that another block of the team has just brought to L2
-constexpr float kExposedShare = 0.28F;  // of the shorter of arithmetic and memory time, which the longer fails to hide
+constexpr float kFp8KeyMemoryUs = 0.00024F;
+constexpr float kRowMemoryUs = 0.0007F;  // for one row's query and result
+constexpr float kPartialRowUs = 0.001F;  // for one row of a partial result to be written, and read again
+constexpr float kRereadCost = 0.1F;      // of a key that another block of the team has just brought to L2
+constexpr float kExposedShare = 0.28F;   // of the shorter of arithmetic and memory time, which the longer fails to hide
 
 struct BlockTimes {
   float call_us;  // launching, finding the work, and filling and draining the pipeline
@@ -24,6 +25,11 @@ struct BlockTimes {
 };
 
 constexpr BlockTimes times_of(const MlaConfig& config) {
+  if (config.reads_fp8) {
+    if (config.rows == 16) return {.call_us = 4.6F, .unit_us = 1.5F, .tile_us = 1.0F};
+    if (config.rows == 32) return {.call_us = 5.0F, .unit_us = 2.4F, .tile_us = 1.2F};
+    return {.call_us = 6.0F, .unit_us = 4.0F, .tile_us = 1.6F};
+  }
   if (config.rows == 16) return {.call_us = 4.6F, .unit_us = 1.5F, .tile_us = 1.25F};
   if (config.rows == 32) return {.call_us = 5.0F, .unit_us = 2.4F, .tile_us = 1.6F};
   return {.call_us = 6.0F, .unit_us = 4.4F, .tile_us = 0.96F};
@@ -41,20 +47,18 @@ int teams_of(const core::Device& device, int team_blocks) {
 
 float partial_us(int rows, int unit_rows) { return kPartialRowUs * static_cast<float>(std::min(rows, unit_rows)); }
 
-float estimated_us(const MlaConfig& config, const MlaProblem& problem, const core::Device& device, int team_blocks) {
+float estimated_us(const MlaConfig& config, const Workload& work, const core::Device& device, int team_blocks) {
   const BlockTimes times = times_of(config);
-  const int rows = typical_rows(problem);
+  const int rows = work.typical_rows;
   const int unit_rows = team_blocks * config.rows;
-  const int keys =
-      std::min(problem.page_table.capacity, problem.mask.left + problem.mask.sink_tokens + problem.max_q_len);
-  const auto batch = static_cast<float>(problem.batch);
+  const auto batch = static_cast<float>(work.requests);
   const float units = batch * static_cast<float>(ceil_div(rows, unit_rows));
-  const float tiles = units * static_cast<float>(ceil_div(std::max(keys, 1), config.tile_keys));
+  const float tiles = units * static_cast<float>(ceil_div(std::max(work.typical_keys, 1), config.tile_keys));
   const float best_teams = std::min(tiles, std::sqrt(tiles * times.tile_us / partial_us(rows, unit_rows)));
   const float teams = std::min(static_cast<float>(teams_of(device, team_blocks)), std::max(units, best_teams));
 
   const int rereads = team_blocks / config.cluster - 1;
-  const float key_us = kKeyMemoryUs * (1 + kRereadCost * static_cast<float>(rereads));
+  const float key_us = work.key_us * (1 + kRereadCost * static_cast<float>(rereads));
   const float memory_us =
       tiles * static_cast<float>(config.tile_keys) * key_us + batch * static_cast<float>(rows) * kRowMemoryUs;
   const float block_us = tiles / teams * times.tile_us + std::ceil(units / teams) * times.unit_us;
@@ -64,11 +68,33 @@ float estimated_us(const MlaConfig& config, const MlaProblem& problem, const cor
 
 }  // namespace
 
-Layout best_layout(const MlaConfig& config, const MlaProblem& problem, const core::Device& device) {
-  const int clusters = ceil_div(typical_rows(problem), config.rows * config.cluster);
+Workload workload_of(const MlaProblem& problem) {
+  const int capacity = problem.page_table.capacity;
+  return {.requests = problem.batch,
+          .heads = problem.heads,
+          .most_rows = problem.heads * problem.max_q_len,
+          .typical_rows = typical_rows(problem),
+          .most_keys = capacity,
+          .typical_keys = std::min(capacity, problem.mask.left + problem.mask.sink_tokens + problem.max_q_len),
+          .key_us = kKeyMemoryUs};
+}
+
+Workload workload_of(const core::SparseMlaProblem& problem) {
+  const bool is_plain = problem.cache().format == core::Format::kPlain;
+  return {.requests = problem.tokens,
+          .heads = problem.heads,
+          .most_rows = problem.heads,
+          .typical_rows = problem.heads,
+          .most_keys = problem.most_keys(),
+          .typical_keys = problem.most_keys(),
+          .key_us = is_plain ? kKeyMemoryUs : kFp8KeyMemoryUs};
+}
+
+Layout best_layout(const MlaConfig& config, const Workload& work, const core::Device& device) {
+  const int clusters = ceil_div(work.typical_rows, config.rows * config.cluster);
   Layout best;
   for (int blocks = std::min(clusters * config.cluster, kMaxTeamBlocks); blocks > 0; blocks -= config.cluster) {
-    const float us = estimated_us(config, problem, device, blocks);
+    const float us = estimated_us(config, work, device, blocks);
     if (us < best.estimated_us) best = {blocks, us};
   }
   return best;
@@ -77,17 +103,16 @@ Layout best_layout(const MlaConfig& config, const MlaProblem& problem, const cor
 // The few-row kernels have the same leaves, so that they give the same bits.
 int max_leaves_log2(const MlaConfig& config) { return config.has_few_rows() ? kMaxTeamsLog2 : 5; }
 
-core::Schedule schedule_of(const MlaConfig& config, const MlaProblem& problem, const core::Device& device,
-                           int team_blocks) {
+core::Schedule schedule_of(const MlaConfig& config, const Workload& work, const core::Device& device, int team_blocks) {
   const BlockTimes times = times_of(config);
   const int unit_rows = team_blocks * config.rows;
-  const int units_per_request = ceil_div(problem.heads * problem.max_q_len, unit_rows);
-  const int units = problem.batch * units_per_request;
-  const int most_tiles = ceil_div(std::max(problem.page_table.capacity, 1), config.tile_keys);
+  const int units_per_request = ceil_div(work.most_rows, unit_rows);
+  const int units = work.requests * units_per_request;
+  const int most_tiles = ceil_div(std::max(work.most_keys, 1), config.tile_keys);
   const int teams = teams_of(device, team_blocks);
   // Teams can idle at no cost while the rest still ask for half again as much as memory delivers.
-  const float demand = kKeyMemoryUs * static_cast<float>(config.tile_keys * teams) / times.tile_us;
-  return {.heads = core::Divisor(problem.heads),
+  const float demand = work.key_us * static_cast<float>(config.tile_keys * teams) / times.tile_us;
+  return {.heads = core::Divisor(work.heads),
           .tile_keys = core::Divisor(config.tile_keys),
           .units_per_request = core::Divisor(units_per_request),
           .units = units,
@@ -95,7 +120,7 @@ core::Schedule schedule_of(const MlaConfig& config, const MlaProblem& problem, c
           .teams = static_cast<int>(std::min<std::int64_t>(teams, std::int64_t{units} * most_tiles)),
           .unit_cost = static_cast<int>(times.unit_us / times.tile_us),
           .max_cost = INT32_MAX / units,
-          .partial_cost = partial_us(typical_rows(problem), unit_rows) / times.tile_us,
+          .partial_cost = partial_us(work.typical_rows, unit_rows) / times.tile_us,
           .slack = std::clamp(demand / 1.5F, 1.0F, 1.35F),
           .min_leaf_tiles = config.has_few_rows() ? 2 : 16,
           .max_leaves_log2 = max_leaves_log2(config)};

@@ -1,4 +1,4 @@
-// How a dense MLA kernel is laid over a device, and how long that should take.
+// How an MLA kernel is laid over a device, and how long that should take.
 #pragma once
 
 #include "core/kernel.h"
@@ -9,16 +9,29 @@ namespace latentia::gpu {
 
 inline constexpr int kMaxTeamBlocks = 8;
 
+// What the host knows of a call. Lengths and counts are on the device, so the sizes of tables and lists stand in.
+struct Workload {
+  int requests;  // each has its own keys
+  int heads;
+  int most_rows;  // of a request
+  int typical_rows;
+  int most_keys;
+  int typical_keys;
+  float key_us;  // of the whole device's bandwidth, for one key
+};
+
+Workload workload_of(const core::MlaProblem& problem);
+Workload workload_of(const core::SparseMlaProblem& problem);
+
 struct Layout {
   int team_blocks = 1;
   float estimated_us = core::kInf;
 };
 
-// The fastest team size. Lengths are on the device, so the page table's width stands in for them.
-Layout best_layout(const MlaConfig& config, const core::MlaProblem& problem, const core::Device& device);
+// The fastest team size.
+Layout best_layout(const MlaConfig& config, const Workload& work, const core::Device& device);
 
-core::Schedule schedule_of(const MlaConfig& config, const core::MlaProblem& problem, const core::Device& device,
-                           int team_blocks);
+core::Schedule schedule_of(const MlaConfig& config, const Workload& work, const core::Device& device, int team_blocks);
 
 // Under batch_invariant, a unit has at most 2 to this power leaves.
 int max_leaves_log2(const MlaConfig& config);

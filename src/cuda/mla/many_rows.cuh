@@ -24,26 +24,25 @@ struct ManyRows {
   using Tile = KeyTile<kKeys, kLatent, kRows>;
   using Scores = RowsOnM<kKeys>;
   using Sums = RowsOnM<kLatent / 2>;
+  static constexpr int kValueWidth = kLatent;
 
+  static constexpr bool kCanFail = false;
+  static constexpr bool kTakesTurns = true;
   static constexpr bool kTensorBound = true;
-  static constexpr int kHeadroom = 8;
-  // The three warpgroups have 504 registers a thread between them, and wgmma operands cannot use the first 24 of each.
-  static constexpr int kScoreRegisters = 184;
-  static constexpr int kValueRegisters = 160;
-
-  struct Storage {
-    Slab<kRows> rope_queries;
-  };
 
   class ScoreWarps {
    public:
+    struct Storage {
+      Slab<kRows> rope_queries;
+    };
+
     __device__ __forceinline__ explicit ScoreWarps(Storage& storage) : storage_(storage) {}
 
     // Each warp reads its 16 rows in whole lines, then turns them into wgmma operands, a slab at a time, by way of its
     // own rows of the rotary slab.
     template <class Callback>
-    __device__ __forceinline__ void load_queries(BlockRows<kRows> rows, Callback requested) {
-      const core::MlaProblem& problem = rows.params.problem;
+    __device__ __forceinline__ void load_queries(auto rows, Callback requested) {
+      const auto& problem = rows.params.problem;
       const unsigned thread = late_thread_index();
       const int chunk = thread % kSlabChunks;
       const auto row = [&](int pass) {
@@ -58,7 +57,7 @@ struct ManyRows {
         for (int slab = 0; slab < Tile::kSlabs; ++slab) {
           queries_[slab][pass] = live ? __ldcg(latent + slab * kSlabChunks) : uint4{};
         }
-        const bool has_rope = live && chunk * kChunkValues < problem.cache.rope.width;
+        const bool has_rope = live && chunk * kChunkValues < cache_of(problem).rope.width;
         rope[pass] = has_rope ? __ldcg(rows.chunks(problem.q_rope, row(pass)) + chunk) : uint4{};
       }
       requested();
@@ -85,7 +84,7 @@ struct ManyRows {
 
     // Calls `queued` once the tensor cores have enough work to cover it, and `issued` once they have all of it.
     template <class Queued, class Issued>
-    __device__ __forceinline__ void multiply(const Tile& tile, Scores& scores, Queued queued, Issued issued) {
+    __device__ __forceinline__ bool multiply(const Tile& tile, Scores& scores, Queued queued, Issued issued) {
       using Product = Wgmma<Element, kKeys>;
       constexpr int kStepsToCover = 7;
       constexpr int kLatentSteps = Tile::kSlabs * kSlabSteps;
@@ -105,14 +104,16 @@ struct ManyRows {
       }
       issued();
       await_products(scores.values);
+      // The weights will take the place of keys that the other warps may still be reading.
+      cutlass::arch::NamedBarrier::sync(kWarpgroupSize, kScoreWarpsBarrier);
+      return true;
     }
 
     // A warp has whole rows, so its peaks are final.
-    __device__ __forceinline__ static void meet(float (&/*peaks*/)[Scores::kRows]) {}
-
-    // On return every score warp is done with the tile's keys.
-    __device__ __forceinline__ static void finish_with_keys() {
-      cutlass::arch::NamedBarrier::sync(kWarpgroupSize, kScoreWarpsBarrier);
+    __device__ __forceinline__ static bool any(bool mine) { return __any_sync(kAllLanes, mine); }
+    __device__ __forceinline__ static void meet(const float (&peaks)[2], float (&kept)[2]) {
+      kept[0] = peaks[0];
+      kept[1] = peaks[1];
     }
 
     // Stores 16 rows by 16 keys of weights.
@@ -132,7 +133,8 @@ struct ManyRows {
     uint4 queries_[Tile::kSlabs][kSlabSteps];
   };
 
-  __device__ __forceinline__ static void add_values(const Tile& tile, int half, Sums& sums) {
+  __device__ __forceinline__ static void add_values(const Tile& tile, int half, Sums& sums, auto await_turn) {
+    await_turn();
     const SharedOperand values = tile.latent_operand(half * Tile::kSlabs / 2);
     const SharedOperand weights(tile.weights);
     begin_products(sums.values);

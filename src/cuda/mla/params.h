@@ -1,4 +1,4 @@
-// What a dense MLA kernel is launched with, and the configurations that ship.
+// What an MLA kernel is launched with, and the configurations that ship.
 #pragma once
 
 #include "core/kernel.h"
@@ -9,28 +9,59 @@
 
 namespace latentia::gpu {
 
+// Registers a thread. A block starts with `each` in every warpgroup, and those that name another count trade for it.
+struct Registers {
+  int each;  // three quarters of the multiprocessor's in all leave room for a block of the merge kernel
+  int value = each;
+  int score = each;
+  int loader = 0;  // without a warpgroup of loaders, the value warps load
+};
+
 struct MlaConfig {
   int rows;  // query rows in a block
   int tile_keys;
-  int cluster;    // blocks that fetch each key tile once between them
-  int stages;     // key tiles in shared memory
-  int registers;  // a thread; 128 leaves room for a block of the merge kernel beside this one
+  int stages;       // key tiles in shared memory
+  int cluster = 1;  // blocks that fetch each key tile once between them
+  Registers registers;
+  bool reads_fp8 = false;
 
   constexpr bool has_few_rows() const { return rows < 64; }
+  constexpr bool has_loaders() const { return registers.loader > 0; }
+  constexpr int warps() const { return has_loaders() ? 16 : 12; }
 };
 
 // The configurations are types because nvcc cannot launch a kernel whose template argument is a struct.
+// wgmma operands cannot use a thread's first 24 registers.
 struct Rows16 {
-  static constexpr MlaConfig kValue{.rows = 16, .tile_keys = 64, .cluster = 1, .stages = 2, .registers = 128};
+  static constexpr MlaConfig kValue{.rows = 16, .tile_keys = 64, .stages = 2, .registers = {128}};
 };
 struct Rows32 {
-  static constexpr MlaConfig kValue{.rows = 32, .tile_keys = 64, .cluster = 1, .stages = 2, .registers = 128};
+  static constexpr MlaConfig kValue{.rows = 32, .tile_keys = 64, .stages = 2, .registers = {128}};
 };
 struct Rows64 {
-  static constexpr MlaConfig kValue{.rows = 64, .tile_keys = 48, .cluster = 1, .stages = 4, .registers = 168};
+  static constexpr MlaConfig kValue{.rows = 64, .tile_keys = 48, .stages = 4, .registers = {168, 160, 184}};
 };
 struct Rows64Paired {
-  static constexpr MlaConfig kValue{.rows = 64, .tile_keys = 48, .cluster = 2, .stages = 4, .registers = 168};
+  static constexpr MlaConfig kValue{
+      .rows = 64, .tile_keys = 48, .stages = 4, .cluster = 2, .registers = {168, 160, 184}};
+};
+struct Rows16Listed {
+  static constexpr MlaConfig kValue{.rows = 16, .tile_keys = 64, .stages = 2, .registers = {96, 120, 96, 48}};
+};
+struct Rows32Listed {
+  static constexpr MlaConfig kValue{.rows = 32, .tile_keys = 64, .stages = 2, .registers = {96, 120, 96, 48}};
+};
+struct Rows16Fp8 {
+  static constexpr MlaConfig kValue{
+      .rows = 16, .tile_keys = 64, .stages = 4, .registers = {96, 120, 104, 40}, .reads_fp8 = true};
+};
+struct Rows32Fp8 {
+  static constexpr MlaConfig kValue{
+      .rows = 32, .tile_keys = 64, .stages = 3, .registers = {96, 128, 96, 32}, .reads_fp8 = true};
+};
+struct Rows64Fp8 {
+  static constexpr MlaConfig kValue{
+      .rows = 64, .tile_keys = 64, .stages = 3, .registers = {128, 176, 128, 32}, .reads_fp8 = true};
 };
 
 // A team is a row of the grid: its blocks take consecutive rows of a unit, and walk the same keys in step.
@@ -41,8 +72,24 @@ struct MlaParams {
   Partials partials;
 };
 
+struct SparseMlaParams {
+  core::SparseMlaProblem problem;
+  core::Schedule schedule;
+  Partials partials;
+};
+
+// Where the widths and the format are.
+LATENTIA_HD const core::PagedCache& cache_of(const core::MlaProblem& problem) { return problem.cache; }
+LATENTIA_HD const core::PagedCache& cache_of(const core::SparseMlaProblem& problem) { return problem.cache(); }
+
 // Each configuration is compiled in its own file under instances/.
 template <class Config>
 void launch_mla(const MlaParams& params, const core::Launch& launch);
+
+template <class Config>
+void launch_sparse_mla(const SparseMlaParams& params, const core::Launch& launch);
+
+template <class Config>
+void launch_sparse_mla_fp8(const SparseMlaParams& params, const core::Launch& launch);
 
 }  // namespace latentia::gpu

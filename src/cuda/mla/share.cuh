@@ -1,18 +1,28 @@
 // How a block finds its team's share of the work from the live lengths.
 #pragma once
 
+#include <bit>
 #include <cub/warp/warp_scan.cuh>
 
 #include "cuda/mla/block.cuh"
 
 namespace latentia::gpu {
 
+// A value read before the dependency wait, and again after it.
+struct Recheck {
+  int then = 0;
+  int now = 0;
+};
+
 // The team's segments near the one in progress, ended by one with no tiles.
 //
 // While the value warps work on segment n, loads reach at most segment n + kAhead. The entry after that is written as
-// they begin n, and the `drained` barrier of its first tile shows it to all of them.
+// they begin n, and the `drained` barrier of its first tile shows it to the warps that load.
+template <class Config>
 class SegmentList {
   using WarpScan = cub::WarpScan<int>;
+  static constexpr int kBlockWarps = Config::kValue.warps();
+  static constexpr int kBlockThreads = kBlockWarps * kWarpSize;
 
  public:
   static constexpr int kAhead = 5;
@@ -29,18 +39,18 @@ class SegmentList {
   __device__ __forceinline__ bool has(int n) const { return !warp_uniform((*this)[n].tiles.empty()); }
 
   // With a thread for each unit, find_cuts() reads every length once and keeps it, so that it can be checked later.
-  __device__ __forceinline__ static bool keeps_requests(const MlaParams& params) {
+  __device__ __forceinline__ static bool keeps_requests(const auto& params) {
     return params.schedule.units <= kBlockThreads;
   }
 
   // Whether one request differs from the one that find_cuts() kept.
-  __device__ __forceinline__ static bool is_outdated(const MlaParams& params, const Scratch& scratch) {
+  __device__ __forceinline__ static bool is_outdated(const auto& params, const Scratch& scratch) {
     const int unit = kBlockThreads - 1 - threadIdx.x;  // the score warps first: the others have pages to look up
     return unit < params.schedule.units && read_request(params, unit) != scratch.requests[unit];
   }
 
   // The whole block lays out the cost line and finds its two cuts.
-  __device__ __forceinline__ void find_cuts(const MlaParams& params, Scratch& scratch) {
+  __device__ __forceinline__ void find_cuts(const auto& params, Scratch& scratch) {
     const core::Schedule& schedule = params.schedule;
     const int warp = warp_index();
     const int each = core::ceil_div<unsigned>(schedule.units, kBlockThreads);
@@ -98,31 +108,31 @@ class SegmentList {
   }
 
   // Called by one warp.
-  __device__ __forceinline__ void list_first(const MlaParams& params, const Scratch& scratch) {
+  __device__ __forceinline__ void list_first(const auto& params, const Scratch& scratch) {
     list(params, {0, kAhead + 1}, cuts_[0].unit,
          [&](int unit) { return keeps_requests(params) ? scratch.requests[unit] : read_request(params, unit); });
   }
 
   // Called by one value warp as it begins segment n.
-  __device__ __forceinline__ void list_ahead(const MlaParams& params, int n) {
+  __device__ __forceinline__ void list_ahead(const auto& params, int n) {
     if (is_complete_) return;  // once loads stop, nothing holds the warps close to each other
     const int first_unit = (*this)[n + kAhead].unit.index + 1;
     list(params, {n + kAhead + 1, n + kAhead + 2}, first_unit, [&](int unit) { return read_request(params, unit); });
   }
 
  private:
-  // From segment n - 1, which a slow warp may still be storing, to the one being written.
-  static constexpr int kRing = 8;
-  static_assert(kRing >= kAhead + 3);
+  // From the segment that a slow value warp may still be storing, to the one being written. Value warps that load wait
+  // for each other at every tile, and others can be a ring of stages apart.
+  static constexpr int kLag = Config::kValue.has_loaders() ? Config::kValue.stages + 1 : 1;
+  static constexpr int kRing = std::bit_ceil<unsigned>(kLag + kAhead + 2);
 
-  __device__ __forceinline__ static core::Request read_request(const MlaParams& params, int unit) {
+  __device__ __forceinline__ static core::Request read_request(const auto& params, int unit) {
     return params.problem.request(params.schedule.request_of(unit));
   }
 
   // A warp tries 32 units at a time, and fills the entries with those that have tiles for this team.
   template <class RequestOf>
-  __device__ __forceinline__ void list(const MlaParams& params, core::Range entries, int first_unit,
-                                       RequestOf request_of) {
+  __device__ __forceinline__ void list(const auto& params, core::Range entries, int first_unit, RequestOf request_of) {
     const core::Schedule& schedule = params.schedule;
 #pragma unroll 1
     while (true) {
@@ -158,7 +168,7 @@ class ResultWalk {
       : tile(warp_uniform(segment.tiles.begin)), end_leaf(warp_uniform(segment.leaves.begin)), segment_(segment) {}
 
   // False at the end of the segment.
-  __device__ __forceinline__ bool begin_result(const MlaParams& params) {
+  __device__ __forceinline__ bool begin_result(const auto& params) {
     const int last = warp_uniform(segment_.leaves.end);
     if (end_leaf == last) return false;
     end_leaf = params.problem.batch_invariant ? end_leaf + 1 : last;

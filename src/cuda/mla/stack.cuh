@@ -7,7 +7,7 @@
 namespace latentia::gpu {
 
 // Tells the merge kernel what the team leaves in the slots from first_slot on. Called by one thread of the team.
-__device__ __forceinline__ void record_leftover(const MlaParams& params, const core::Segment& segment, int first_slot) {
+__device__ __forceinline__ void record_leftover(const auto& params, const core::Segment& segment, int first_slot) {
   const core::Unit& unit = segment.unit;
   params.partials.leftovers()[2 * team_index() + (first_slot > 0)] = {
       .unit = unit.index,
@@ -19,18 +19,18 @@ __device__ __forceinline__ void record_leftover(const MlaParams& params, const c
       .rows = unit.rows};
 }
 
-template <class Mainloop, int kBlockRows>
+template <class Mainloop, class Rows>
 class Stack {
-  using Output = Accumulator<Mainloop, kBlockRows>;
+  using Output = Accumulator<Mainloop, Rows>;
   using Slot = typename Output::Slot;
 
  public:
   int slots = 0;  // in use, in the workspace
 
   // Takes the result of the leaves up to `end_leaf`: folds and keeps it, or stores it if it completes its unit.
-  __device__ __forceinline__ void retire(Output& output, const MlaParams& params, const core::Segment& segment,
+  __device__ __forceinline__ void retire(Output& output, const auto& params, const core::Segment& segment,
                                          int end_leaf) {
-    const BlockRows<kBlockRows> rows{params, segment.unit};
+    const Rows rows{params, segment.unit};
     if (params.problem.batch_invariant) {
       const core::Range subtree = core::subtree_of(end_leaf - 1, segment.leaves, segment.unit.leaves);
       int merges = warp_uniform(core::merges_after(end_leaf - 1, subtree));
@@ -47,7 +47,7 @@ class Stack {
       slots -= merges;
 #pragma unroll 1
       for (; merges > 0; --merges) {
-        slot.step_down(params.partials);
+        slot.step_down();
         output.absorb(slot);
       }
     }
@@ -61,7 +61,7 @@ class Stack {
 
  private:
   // With registers to spare, a leaf waits there for its sibling, which halves the traffic to the workspace.
-  static constexpr bool kParks = kBlockRows <= 16;
+  static constexpr bool kParks = Rows::kCount <= 16 && Mainloop::Tile::kIsOperand;
 
   Output parked_;
 };

@@ -88,7 +88,10 @@ struct ResultRow {
     const core::SinkLogits& sinks = results.sinks;
     const float sink = sinks.data ? load_floats<1>(sinks.data, head, sinks.dtype).values[0] : -core::kInf;
     const core::Finished finished = core::finish(state, sink, sinks.in_lse);
-    if (store_lse) *reinterpret_cast<float*>(results.lse.at(request, token, head)) = finished.lse;
+    const auto scalar = [&](const core::Rows& rows) { return reinterpret_cast<float*>(rows.at(request, token, head)); };
+    if (store_lse) *scalar(results.lse) = finished.lse;
+    // A peak ignores NaN logits, which the mass does not.
+    if (store_lse && results.max_logits.data) *scalar(results.max_logits) = state.peak * core::kLn2 + 0 * state.mass;
     return finished.factor;
   }
 };

@@ -1,5 +1,8 @@
 // Which values of a wgmma accumulator a thread holds, by query row. Columns are keys in a score tile and channels in
-// an output. Softmax, rescaling and stores are written once against these two layouts.
+// an output. Softmax, rescaling and stores are written once against these layouts.
+//
+// An output's softmax states are not repeated in every thread that has a part of the row. A thread keeps kStates of
+// them, for the rows `state_row`, and `of_row` fetches what the keeper of row i has worked out.
 #pragma once
 
 #include "cuda/tile/threads.cuh"
@@ -31,6 +34,11 @@ struct RowsOnM {
   __device__ __forceinline__ static float reduce_row(float value, Combine combine) {
     return reduce_lanes<1, 2>(value, combine);
   }
+
+  static constexpr int kStates = kRows;
+  __device__ __forceinline__ static int state_row(unsigned thread, int j) { return row(thread, j); }
+  __device__ __forceinline__ static bool leads_states(unsigned thread) { return leads_row(thread); }
+  __device__ __forceinline__ static float of_row(const float (&kept)[kStates], int i) { return kept[i]; }
 };
 
 // The transpose: kBlocks accumulators of 64 columns on the M side, with kQueryRows on the N side.
@@ -60,6 +68,27 @@ struct RowsOnN {
   __device__ __forceinline__ static float reduce_row(float value, Combine combine) {
     return reduce_lanes<4, 16>(value, combine);
   }
+
+  static constexpr int kStates = core::ceil_div(kQueryRows, kWarpSize);
+  __device__ __forceinline__ static int state_row(unsigned thread, int j) {
+    const unsigned i = thread / 4 % core::smaller(kRows, 8);
+    return thread % 4 * 2 + i / 2 * 8 + i % 2 + row_offset(8 * j);
+  }
+  __device__ __forceinline__ static bool leads_states(unsigned thread) { return thread % kWarpSize < kQueryRows; }
+  __device__ __forceinline__ static float of_row(const float (&kept)[kStates], int i) {
+    return value_in_kindred_lane<3>(kept[i / 8], i % 8 * 4);
+  }
+};
+
+// The same, when the operand on the M side is arranged so that a thread's columns are adjacent.
+template <int kQueryRows, int kBlocks>
+struct RowsOnNAdjacent : RowsOnN<kQueryRows, kBlocks> {
+  static constexpr int kAdjacent = 2 * kBlocks;
+
+  __device__ __forceinline__ static int first_column(unsigned thread) {
+    return thread % kWarpgroupSize / 4 * kAdjacent;
+  }
+  __device__ __forceinline__ static constexpr int column_offset(int k) { return k; }
 };
 
 }  // namespace latentia::gpu

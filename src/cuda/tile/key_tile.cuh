@@ -24,12 +24,16 @@ struct KeyTile {
   static constexpr int kGroups = kKeys / kGroupKeys;
   static constexpr int kSlabs = kLatent / kSlabColumns;
   static constexpr int kGroupBytes = kSlabs * sizeof(Atom);
+  static constexpr bool kUsesCpAsync = true;
+  static constexpr bool kIsOperand = true;  // wgmma reads the keys where they lie
 
   Atom latent[kGroups][kSlabs];
   union {
     Slab<kKeys> rope;                     // zero past the cache's rotary width
     Matrices<kQueryRows, kKeys> weights;  // once the scores are done
   };
+
+  __device__ __forceinline__ uint4& weight_chunk(int row, int index) { return weights.chunk(row, index); }
 
   __device__ __forceinline__ SharedOperand latent_operand(int first_slab = 0) const {
     return SharedOperand(latent[0][first_slab], kGroupBytes);
@@ -43,24 +47,27 @@ struct KeyTile {
 
 // Copies 16 bytes, or writes zeros and reads nothing.
 __device__ __forceinline__ void copy_chunk_async(uint4& to, const void* from, bool live) {
-  cutlass::arch::cp_async_zfill<sizeof(uint4), cutlass::arch::CacheOperation::Global>(&to, from, live);
+  // CUTLASS's wrapper passes a size, which costs several instructions for each copy where a predicate costs none.
+  asm volatile(
+      "{\n"
+      ".reg .pred skip;\n"
+      "setp.eq.s32 skip, %2, 0;\n"
+      "cp.async.cg.shared.global [%0], [%1], 16, skip;\n"
+      "}" ::"r"(cute::cast_smem_ptr_to_uint(&to)),
+      "l"(from), "r"(int{live}));
 }
 
-// Where a key lies in the cache.
-struct KeyPlace {
-  int page = 0;
-  int row = -1;  // within the page; negative for a position that no query sees
+// Waits for all of this thread's cp.async copies.
+__device__ __forceinline__ void await_copies() {
+  cutlass::arch::cp_async_fence();
+  cutlass::arch::cp_async_wait<0>();
+}
 
-  __device__ __forceinline__ static KeyPlace of(const KeySource& source, const core::PageTable& table, int request,
-                                                int key) {
-    return {table.page(request, source.page_size.quotient(key)), source.page_size.remainder(key)};
-  }
+using core::KeyPlace;
 
-  __device__ __forceinline__ bool is_live() const { return row >= 0; }
-  __device__ __forceinline__ KeyPlace of_lane(int lane) const {
-    return {__shfl_sync(kAllLanes, page, lane), __shfl_sync(kAllLanes, row, lane)};
-  }
-};
+__device__ __forceinline__ KeyPlace place_in_lane(KeyPlace places, int lane) {
+  return {__shfl_sync(kAllLanes, places.page, lane), __shfl_sync(kAllLanes, places.row, lane)};
+}
 
 __device__ __forceinline__ std::uint64_t l2_policy(const KeySource& source) {
   using Hint = cute::TMA::CacheHintSm90;
@@ -95,39 +102,49 @@ __device__ __forceinline__ void load_box(const KeySource& source, KeyPlace first
   copy(source.rope, source.rope_column, tile.rope.chunks[group * kGroupKeys]);
 }
 
-// A warp loads any group with cp.async; lane i gives the place of key i. The reader needs a proxy fence.
+// What a page outside the cache loads as, in either 16-bit type. It spreads to every row that is multiplied with it.
+struct NanRow {
+  alignas(16) std::uint32_t words[256];
+
+  constexpr NanRow() : words() {
+    for (std::uint32_t& word : words) word = ~0U;
+  }
+};
+static __device__ const NanRow kNanRow;
+
+// A warp loads any kCount keys with cp.async; lane i gives the place of key i % kCount. It calls `await_room` before it
+// writes to the tile, and does not arrive on `loaded`. The reader needs a proxy fence.
 //
 // Unused slots may hold NaN, which a weight of zero would not hide, so they are never read and load as zeros.
-// A page outside the cache loads as NaN, which spreads to every row that is multiplied with it.
-template <class Tile>
-__device__ __forceinline__ void load_rows(const core::PagedCache& cache, KeyPlace places, Tile& tile, int group,
-                                          cutlass::arch::ClusterTransactionBarrier& loaded) {
+template <int kCount, int kKeys, int kLatent, int kQueryRows>
+__device__ __forceinline__ void load_rows(const core::PagedCache& cache, KeyPlace place,
+                                          KeyTile<kKeys, kLatent, kQueryRows>& tile, int first_key,
+                                          cutlass::arch::ClusterTransactionBarrier& /*loaded*/, auto await_room) {
+  static_assert(kLatent * 2 <= sizeof(NanRow));
   const unsigned lane = late_thread_index() % kWarpSize;
   const int chunk = lane % kSlabChunks;
-#pragma unroll 1
-  for (int first = 0; first < kGroupKeys; first += kWarpSize / kSlabChunks) {
-    const int key = first + lane / kSlabChunks;
-    const KeyPlace place = places.of_lane(key);
-    const bool exists = place.is_live() && cache.has_page(place.page);
-    const auto* rope = reinterpret_cast<const uint4*>(cache.rope.at(place.page, place.row)) + chunk;
-    const auto* latent = reinterpret_cast<const uint4*>(cache.latent.at(place.page, place.row)) + chunk;
-    copy_chunk_async(tile.rope.chunk(group * kGroupKeys + key, chunk), rope,
-                     exists && chunk * kChunkValues < cache.rope.width);
-    if (exists || !place.is_live()) {
+  const auto address_in = [&](const core::PagedRows& rows) {
+    return cache.has_page(place.page) ? static_cast<const void*>(rows.at(place.page, place.row)) : &kNanRow;
+  };
+  const void* own_latent = address_in(cache.latent);
+  const void* own_rope = address_in(cache.rope);
+  const unsigned live = __ballot_sync(kAllLanes, place.is_live()) >> lane / kSlabChunks;
+  const bool has_rope = chunk * kChunkValues < cache.rope.width;
+  await_room();
 #pragma unroll
-      for (int slab = 0; slab < Tile::kSlabs; ++slab) {
-        copy_chunk_async(tile.latent[group][slab].chunk(key, chunk), latent + slab * kSlabChunks, exists);
-      }
-    } else {
-#pragma unroll 1
-      for (Atom& atom : tile.latent[group]) atom.chunk(key, chunk) = make_uint4(~0U, ~0U, ~0U, ~0U);
-      cutlass::arch::fence_view_async_shared();
+  for (int first = 0; first < kCount; first += kWarpSize / kSlabChunks) {
+    const int key = first + lane / kSlabChunks;
+    const bool is_live = live >> first & 1;
+    const auto* latent = static_cast<const uint4*>(pointer_in_lane(own_latent, key)) + chunk;
+    Atom* atoms = tile.latent[first_key / kGroupKeys + first / kGroupKeys];
+#pragma unroll
+    for (int slab = 0; slab < kLatent / kSlabColumns; ++slab) {
+      copy_chunk_async(atoms[slab].chunk(first % kGroupKeys + lane / kSlabChunks, chunk), latent + slab * kSlabChunks,
+                       is_live);
     }
-    __syncwarp();
+    const auto* rope = static_cast<const uint4*>(pointer_in_lane(own_rope, key)) + chunk;
+    copy_chunk_async(tile.rope.chunk(first_key + key, chunk), rope, is_live && has_rope);
   }
-  cutlass::arch::cpasync_barrier_arrive(reinterpret_cast<std::uint64_t*>(&loaded));
-  __syncwarp();
-  if (cute::elect_one_sync()) loaded.arrive();
 }
 
 }  // namespace latentia::gpu

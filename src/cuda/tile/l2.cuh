@@ -9,6 +9,10 @@ namespace latentia::gpu {
 
 inline constexpr int kLineBytes = 128;
 
+__device__ __forceinline__ void prefetch_line(const void* line) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(line));
+}
+
 // Drops a line that will not be read again, which saves writing it to memory.
 __device__ __forceinline__ void discard_line(const void* line) {
   asm volatile("discard.global.L2 [%0], 128;" ::"l"(line) : "memory");

@@ -1,6 +1,8 @@
 // The softmax step of a mainloop: core::merge with one tile of scores, in place and without branches.
 #pragma once
 
+#include <limits>
+
 #include "core/softmax.h"
 #include "cuda/tile/threads.cuh"
 
@@ -17,40 +19,66 @@ __device__ __forceinline__ float reduce_own(Fragment& fragment, int i, Combine c
   }
 }
 
-// Turns raw scores into weights. Each mass covers this thread's keys alone, and is summed over threads at the end.
+// The rows' softmax states, as a score thread holds them.
 //
-// A row's peak follows its logits only when one passes it by more than kHeadroom, in base 2. Floating-point weights
-// lose nothing by that, and most tiles then need no reduction and no rescaling. `meet` completes the peaks across
-// warps.
-template <int kHeadroom, class Scores, class Meet>
-__device__ __forceinline__ void softmax_step(Scores& scores, float scale_log2, core::Softmax (&states)[Scores::kRows],
-                                             Meet meet) {
+// A row's peak follows its logits only when one passes it by more than a headroom, in base 2. Floating-point weights
+// lose nothing by that, and most tiles then need no reduction and no rescaling.
+template <class Scores>
+struct OnlineSoftmax {
+  // A row with no keys yet. Unlike -inf it can be subtracted from a masked logit.
+  static constexpr float kNoPeak = -std::numeric_limits<float>::max();
+
+  float kept_peaks[Scores::kStates];
   float peaks[Scores::kRows];
-  bool any_passes = false;
+  float masses[Scores::kRows] = {};  // of this thread's keys alone
+
+  __device__ __forceinline__ OnlineSoftmax() {
 #pragma unroll
-  for (int i = 0; i < Scores::kRows; ++i) {
-    peaks[i] = reduce_own<Scores::kPerRow>(scores, i, kLarger) * scale_log2;
-    any_passes |= peaks[i] > states[i].peak + kHeadroom;
+    for (float& peak : kept_peaks) peak = kNoPeak;
+#pragma unroll
+    for (float& peak : peaks) peak = kNoPeak;
   }
-  if (Scores::kWarpsPerRow > 1 || __any_sync(kAllLanes, any_passes)) {
-#pragma unroll
-    for (float& peak : peaks) peak = Scores::reduce_row(peak, kLarger);
-    meet(peaks);
+
+  // Turns raw scores into weights. `warps` are those that share the rows.
+  __device__ __forceinline__ void weigh(Scores& scores, float scale_log2, float headroom, auto& warps) {
+    float largest[Scores::kRows];
+    float excess[2] = {-core::kInf, -core::kInf};
 #pragma unroll
     for (int i = 0; i < Scores::kRows; ++i) {
-      const float peak = peaks[i] > states[i].peak + kHeadroom ? peaks[i] : states[i].peak;
-      states[i] = {peak, states[i].mass * core::decay(states[i].peak, peak)};
+      // The product is rounded before any subtraction, so the peak's own weight is exactly 1 however large it is.
+#pragma unroll
+      for (int k = 0; k < Scores::kPerRow; ++k) scores.at(i, k) *= scale_log2;
+      largest[i] = reduce_own<Scores::kPerRow>(scores, i, kLarger);
+      excess[i % 2] = fmaxf(excess[i % 2], largest[i] - peaks[i]);
+    }
+    if (warps.any(fmaxf(excess[0], excess[1]) > headroom)) raise(largest, headroom, warps);
+#pragma unroll
+    for (int i = 0; i < Scores::kRows; ++i) {
+#pragma unroll
+      for (int k = 0; k < Scores::kPerRow; ++k) scores.at(i, k) = core::power_of_two(scores.at(i, k) - peaks[i]);
+      masses[i] += reduce_own<Scores::kPerRow>(scores, i, kSum);
     }
   }
+
+ private:
+  __device__ __forceinline__ void raise(float (&largest)[Scores::kRows], float headroom, auto& warps) {
 #pragma unroll
-  for (int i = 0; i < Scores::kRows; ++i) {
-    // The product is rounded before the subtraction, so the peak's own weight is exactly 1 however large it is.
+    for (float& logit : largest) logit = Scores::reduce_row(logit, kLarger);
+    float logits[Scores::kStates];
+    warps.meet(largest, logits);
+    float decays[Scores::kStates];
 #pragma unroll
-    for (int k = 0; k < Scores::kPerRow; ++k) {
-      scores.at(i, k) = core::power_of_two(scores.at(i, k) * scale_log2 - core::origin_of(states[i].peak));
+    for (int j = 0; j < Scores::kStates; ++j) {
+      const float peak = logits[j] - kept_peaks[j] > headroom ? logits[j] : kept_peaks[j];
+      decays[j] = core::power_of_two(kept_peaks[j] - peak);
+      kept_peaks[j] = peak;
     }
-    states[i].mass += reduce_own<Scores::kPerRow>(scores, i, kSum);
+#pragma unroll
+    for (int i = 0; i < Scores::kRows; ++i) {
+      peaks[i] = Scores::of_row(kept_peaks, i);
+      masses[i] *= Scores::of_row(decays, i);
+    }
   }
-}
+};
 
 }  // namespace latentia::gpu

@@ -3,6 +3,8 @@
 
 #include <cuda_runtime.h>
 
+#include <cstdint>
+
 #include "core/portable.h"
 
 namespace latentia::gpu {
@@ -36,7 +38,39 @@ __device__ __forceinline__ core::Range warp_uniform(core::Range range) {
   return {warp_uniform(range.begin), warp_uniform(range.end)};
 }
 
+__device__ __forceinline__ const void* pointer_in_lane(const void* pointers, int lane) {
+  return reinterpret_cast<const void*>(__shfl_sync(kAllLanes, reinterpret_cast<std::uintptr_t>(pointers), lane));
+}
+
+// The value in the lane whose index has this lane's kOwnBits, and the other bits of `lane`. When that is a constant,
+// no register holds an index.
+template <unsigned kOwnBits, class T>
+__device__ __forceinline__ T value_in_kindred_lane(T value, int lane) {
+  static_assert(sizeof(T) == 4);
+  asm volatile("shfl.sync.idx.b32 %0, %0, %1, %2, -1;"
+               : "+r"(reinterpret_cast<std::uint32_t&>(value))
+               : "r"(lane), "n"(kOwnBits << 8 | (kWarpSize - 1)));
+  return value;
+}
+
 __device__ __forceinline__ int warp_index() { return warp_uniform(threadIdx.x / kWarpSize); }
+
+// Waits for the whole warpgroup at hardware barrier kBarrier, and tells whether any of its threads brought true.
+template <int kBarrier>
+__device__ __forceinline__ bool warpgroup_any(bool mine) {
+  int any;
+  asm volatile(
+      "{\n"
+      ".reg .pred vote;\n"
+      "setp.ne.s32 vote, %1, 0;\n"
+      "bar.red.or.pred vote, %2, %3, vote;\n"
+      "selp.s32 %0, 1, 0, vote;\n"
+      "}"
+      : "=r"(any)
+      : "r"(int{mine}), "n"(kBarrier), "n"(kWarpgroupSize)
+      : "memory");
+  return any;
+}
 
 inline constexpr auto kLarger = [](float a, float b) { return fmaxf(a, b); };
 inline constexpr auto kSum = [](float a, float b) { return a + b; };

@@ -52,7 +52,11 @@ class SharedOperand {
 
   template <int kRows, int kColumns>
   __device__ __forceinline__ explicit SharedOperand(const Matrices<kRows, kColumns>& all)
-      : SharedOperand(&all, sizeof(all.chunks[0][0]), sizeof(all.chunks[0]), 0) {}
+      : SharedOperand(all.chunks[0][0][0], sizeof(all.chunks[0][0]), sizeof(all.chunks[0])) {}
+
+  // Of 8 x 8 matrices that lie `row_bytes` apart along a row and `column_bytes` apart along a column.
+  __device__ __forceinline__ SharedOperand(const uint4& first, int row_bytes, int column_bytes)
+      : SharedOperand(&first, row_bytes, column_bytes, 0) {}
 
   __device__ __forceinline__ std::uint64_t at(int offset_bytes) const {
     return std::uint64_t{high_} << 32 | (low_ + offset_bytes / 16);
@@ -100,27 +104,38 @@ class Wgmma {
     issue<Op, 1>(sum, &a, b, accumulate);
   }
 
-  __device__ __forceinline__ static void multiply(float* sum, const uint4& a, std::uint64_t b) {
+  __device__ __forceinline__ static void multiply(float* sum, const uint4& a, std::uint64_t b, bool accumulate = true) {
     using Op = decltype(cute::SM90::GMMA::rs_op_selector<Value, Value, float, Shape, kMajorA, kMajorB>());
     const std::uint32_t registers[] = {a.x, a.y, a.z, a.w};
-    issue<Op, 4>(sum, registers, b, true);
+    issue<Op, 4>(sum, registers, b, accumulate);
   }
 };
+
+// Keeps the compiler from moving other uses of an accumulator across this point.
+template <int kCount>
+__device__ __forceinline__ void fence_sums(float (&sum)[kCount]) {
+#pragma unroll
+  for (float& value : sum) cute::warpgroup_fence_operand(value);
+}
 
 // The accumulator belongs to the tensor cores between these two calls.
 template <int kCount>
 __device__ __forceinline__ void begin_products(float (&sum)[kCount]) {
-#pragma unroll
-  for (float& value : sum) cute::warpgroup_fence_operand(value);
+  fence_sums(sum);
   cute::warpgroup_arrive();
 }
 
 template <int kCount>
+__device__ __forceinline__ void await_batches(float (&sum)[kCount]) {
+  cute::warpgroup_wait<0>();
+  fence_sums(sum);
+}
+
+// For products that are one batch.
+template <int kCount>
 __device__ __forceinline__ void await_products(float (&sum)[kCount]) {
   cute::warpgroup_commit_batch();
-  cute::warpgroup_wait<0>();
-#pragma unroll
-  for (float& value : sum) cute::warpgroup_fence_operand(value);
+  await_batches(sum);
 }
 
 }  // namespace latentia::gpu

@@ -1,0 +1,4 @@
+#include "cuda/mla/hopper_launch.cuh"
+
+template void latentia::gpu::launch_sparse_mla<latentia::gpu::Rows16Listed>(const SparseMlaParams&,
+                                                                            const core::Launch&);

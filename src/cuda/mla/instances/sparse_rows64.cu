@@ -1,0 +1,3 @@
+#include "cuda/mla/hopper_launch.cuh"
+
+template void latentia::gpu::launch_sparse_mla<latentia::gpu::Rows64>(const SparseMlaParams&, const core::Launch&);

@@ -1,0 +1,181 @@
+// Walks a team's tiles of paged keys ahead of the arithmetic. Value warp g loads group g of every tile.
+//
+// These warps also run the value product, so a load must take few instructions and registers. The lanes look up the
+// pages of 32 tiles at once, and the usual tile then costs two shuffles and two TMA copies.
+#pragma once
+
+#include "cuda/mla/head_start.cuh"
+#include "cuda/mla/share.cuh"
+#include "cuda/tile/key_tile.cuh"
+
+namespace latentia::gpu {
+
+template <class Config>
+class PageFeed {
+  static constexpr MlaConfig kConfig = Config::kValue;
+  static constexpr int kGroups = kConfig.tile_keys / kGroupKeys;
+
+ public:
+  using Params = MlaParams;
+  using Rows = BlockRows<Params, kConfig.rows>;
+
+  template <class Tile>
+  static constexpr int kArrivals = kGroups;  // on `loaded`
+
+  struct Marks {};  // which keys are visible follows from their positions
+
+  // For the score warps: what a segment's rows must not see.
+  class Screen {
+   public:
+    __device__ __forceinline__ explicit Screen(const core::Unit& unit) : unmasked_(warp_uniform(unit.unmasked_tiles)) {}
+
+    __device__ __forceinline__ bool hides_keys(int tile, const Marks& /*marks*/) const {
+      return !unmasked_.contains(tile);
+    }
+
+    // Whether the tile may have keys that came by cp.async.
+    __device__ __forceinline__ static bool has_copied_rows(const Params& params, bool hides_keys) {
+      return hides_keys || !params.keys.all_boxes;
+    }
+
+    template <class Scores>
+    __device__ __forceinline__ static void hide(Rows rows, int tile, const Marks& /*marks*/, Scores& scores) {
+      const unsigned thread = late_thread_index();
+      const int first_key = rows.unit.key_tiles.keys(tile).begin + Scores::first_column(thread);
+#pragma unroll
+      for (int i = 0; i < Scores::kRows; ++i) {
+        const core::KeySet visible =
+            rows.params.problem.mask.visible(rows.unit.request.sequence, rows.query(Scores::row(thread, i)));
+#pragma unroll
+        for (int k = 0; k < Scores::kPerRow; ++k) {
+          if (!visible.contains(first_key + Scores::column_offset(k))) scores.at(i, k) = -core::kInf;
+        }
+      }
+    }
+
+   private:
+    core::Range unmasked_;
+  };
+
+  // Few rows are bound by memory, and gain nothing from it.
+  __device__ __forceinline__ static float headroom(const Params& /*params*/) {
+    return kConfig.has_few_rows() ? 0 : kHeadroom;
+  }
+
+  // Called by every warp as the block starts.
+  __device__ __forceinline__ static void warm_up(const Params& params) {
+    if (warp_index() == kConfig.warps() - 2) prefetch_noted_start(params);
+    if (warp_index() == kConfig.warps() - 3 && params.keys.has_maps && cute::elect_one_sync()) {
+      cute::prefetch_tma_descriptor(&params.keys.latent);
+      cute::prefetch_tma_descriptor(&params.keys.rope);
+    }
+  }
+
+  __device__ __forceinline__ PageFeed(const MlaParams& params, const SegmentList<Config>& segments)
+      : params_(params), segments_(segments), group_(warp_index()) {}
+
+  __device__ __forceinline__ void rewind() {
+    enter(0);
+    look_up();
+  }
+
+  __device__ __forceinline__ bool has_more() const { return tiles_.begin < tiles_.end; }
+
+  // warm_up() has asked L2 for the first keys.
+  __device__ __forceinline__ static void prefetch_first_keys() {}
+
+  // Called by one thread of the team.
+  __device__ __forceinline__ void leave_note() const { note_start(params_, segments_[0]); }
+
+  // Reads this lane's page again, without waiting for it. Valid until the first load_next().
+  __device__ __forceinline__ Recheck recheck() const {
+    return {places_.page, places_.is_live() ? place_of(key_of_lane(has_boxes())).page : 0};
+  }
+
+  // Arrives on `loaded` once for each group, and adds the bytes that it is to wait for.
+  template <class Tile>
+  __device__ __forceinline__ void load_next(Tile& tile, Marks& /*marks*/,
+                                            cutlass::arch::ClusterTransactionBarrier& loaded, auto await_room) {
+    await_room();
+    if (const KeyPlace box = place_in_lane(places_, lane_); has_boxes() && box.is_live()) [[likely]] {
+      const bool sends = (group_ - blockIdx.x) % kConfig.cluster == 0;
+      if (cute::elect_one_sync()) load_box<kConfig.cluster>(params_.keys, box, sends, tile, group_, loaded);
+    } else if (group_ < kGroups) [[unlikely]] {
+      const KeyPlace places = has_boxes() ? places_of_rows() : places_;
+      load_rows<kGroupKeys>(params_.problem.cache, places, tile, group_ * kGroupKeys, loaded, [] {});
+      if (__any_sync(kAllLanes, places.is_live() && !params_.problem.cache.has_page(places.page))) {
+        // The score warps cannot tell that such a tile needs the proxy fence.
+        await_copies();
+        cutlass::arch::fence_view_async_shared();
+      }
+      cutlass::arch::cpasync_barrier_arrive(reinterpret_cast<std::uint64_t*>(&loaded));
+      __syncwarp();
+      if (cute::elect_one_sync()) loaded.arrive();
+    }
+    __syncwarp();
+
+    const bool ends_segment = ++tiles_.begin == tiles_.end;
+    if (++lane_ < kWarpSize && has_boxes() && !ends_segment) [[likely]] {
+      return;
+    }
+    if (ends_segment) {
+      enter(segment_ + 1);
+      if (has_more()) Rows{params_, unit()}.template prefetch_queries<kValueWarps>(late_thread_index());
+    }
+    look_up();
+  }
+
+ private:
+  __device__ __forceinline__ const core::Unit& unit() const { return segments_[segment_].unit; }
+  __device__ __forceinline__ bool has_boxes() const { return params_.keys.has_maps; }
+
+  __device__ __forceinline__ void enter(int segment) {
+    segment_ = segment;
+    tiles_ = warp_uniform(segments_[segment].tiles);
+  }
+
+  // The lanes take the first key of the group in successive tiles, or successive keys of the group in the next tile.
+  __device__ __forceinline__ int key_of_lane(bool across_tiles) const {
+    const int lane = late_thread_index() % kWarpSize;
+    const core::Range tile = unit().key_tiles.keys(tiles_.begin + (across_tiles ? lane : 0));
+    return tile.begin + group_ * kGroupKeys + (across_tiles ? 0 : lane % kGroupKeys);
+  }
+
+  __device__ __forceinline__ KeyPlace place_of(int key) const {
+    return params_.problem.page_table.place(unit().request_index, key, params_.keys.page_size);
+  }
+
+  __device__ __forceinline__ KeyPlace places_of_rows() const {
+    const int key = key_of_lane(false);
+    return unit().keys.contains(key) ? place_of(key) : KeyPlace{};
+  }
+
+  // A group is a box if all its keys are live and lie in one page of the cache.
+  __device__ __forceinline__ KeyPlace places_of_boxes() const {
+    const core::PagedCache& cache = params_.problem.cache;
+    const int key = key_of_lane(true);
+    if (!unit().keys.covers({key, key + kGroupKeys})) return {};
+    const KeyPlace place = place_of(key);
+    if (!cache.has_page(place.page)) return {.page = -1};  // which fails recheck(): it may be about to be written
+    return place.row + kGroupKeys <= cache.page_size ? place : KeyPlace{};
+  }
+
+  __device__ __forceinline__ void look_up() {
+    lane_ = 0;
+    places_ = {};
+    if (has_more() && group_ < kGroups) places_ = has_boxes() ? places_of_boxes() : places_of_rows();
+    __syncwarp();
+  }
+
+  const MlaParams& params_;
+  const SegmentList<Config>& segments_;
+  const int group_;
+  int segment_ = 0;
+  core::Range tiles_;  // what is left of the segment
+  // Lane lane_ has the next tile's box, and the lanes above it those that follow. Where pages are too small for boxes,
+  // these are the places of the next tile's rows.
+  KeyPlace places_;
+  int lane_ = 0;
+};
+
+}  // namespace latentia::gpu

@@ -1,0 +1,60 @@
+#include "cuda/mla/refusals.h"
+
+#include <string_view>
+
+#include "cuda/mla/params.h"
+
+namespace latentia::gpu {
+namespace {
+
+constexpr int kChunkBytes = 16;
+
+std::string misaligned(std::string_view name, int bytes = kChunkBytes) {
+  return std::string(name) + " has rows that are not aligned to " + std::to_string(bytes) +
+         " bytes; check its offset and strides";
+}
+
+std::string cache_refusal(const core::PagedCache& cache, const std::string& name) {
+  // An fp8_584 page of an odd number of tokens ends halfway through a chunk.
+  const int bytes = cache.format == core::Format::kFp8x584 ? kChunkBytes / 2 : kChunkBytes;
+  if (!cache.latent.is_aligned(bytes)) return misaligned(name, bytes);
+  if (cache.rope.width > 0 && !cache.rope.is_aligned(bytes)) return misaligned(name + ".rope");
+  if (!cache.scales.is_aligned(sizeof(float))) return misaligned(name + ".scale", sizeof(float));
+  return {};
+}
+
+std::string refusal(const auto& problem, const core::Device& device, bool serves_256) {
+  const core::PagedCache& cache = cache_of(problem);
+  if (device.compute_capability != 90) {
+    return "it needs a GPU of compute capability 9.0, and this one has " +
+           std::to_string(device.compute_capability / 10) + "." + std::to_string(device.compute_capability % 10);
+  }
+  if (cache.dtype == core::Dtype::kFloat32 || problem.q_dtype != cache.dtype) {
+    return cache.format == core::Format::kPlain ? "q_latent and cache must both be bf16 or both fp16"
+                                                : "q_latent must be bf16 with an FP8 cache";
+  }
+  const bool serves_latent = cache.value_width() == 512 || (serves_256 && cache.latent.width == 256);
+  if (!serves_latent || cache.rope.width % 8 != 0 || cache.rope.width > 64) {
+    return "cache is " + std::to_string(cache.latent.width) + " + " + std::to_string(cache.rope.width) +
+           " wide; the latent width must be " + (serves_256 ? "512 or 256" : "512") +
+           ", and the rotary width a multiple of 8 up to 64";
+  }
+  if (!problem.q_latent.is_aligned(kChunkBytes)) return misaligned("q_latent");
+  if (cache.rope.width > 0 && !problem.q_rope.is_aligned(kChunkBytes)) return misaligned("q_rope");
+  if (!problem.results.out.is_aligned(kChunkBytes)) return misaligned("out");
+  return cache_refusal(cache, "cache");
+}
+
+}  // namespace
+
+std::string hopper_refusal(const core::MlaProblem& problem, const core::Device& device) {
+  return refusal(problem, device, /*serves_256=*/true);
+}
+
+std::string hopper_refusal(const core::SparseMlaProblem& problem, const core::Device& device) {
+  const std::string reason = refusal(problem, device, /*serves_256=*/false);
+  const core::KeyList& extra = problem.lists[1];
+  return reason.empty() && extra.top_k > 0 ? cache_refusal(extra.cache, "extra cache") : reason;
+}
+
+}  // namespace latentia::gpu
