@@ -74,6 +74,9 @@ struct Schedule {
   int forced_splits = 0;
   int min_leaf_tiles = 1;
   int max_leaves_log2 = 30;
+  // Set by expect_equal_units(), when the host knows what every unit costs.
+  float units_per_share = 0;
+  float equal_shares_per_cost = 0;
 
   LATENTIA_HD int request_of(int unit) const { return units_per_request.quotient(unit); }
 
@@ -120,6 +123,28 @@ struct Schedule {
     if (smaller(before, behind) <= sliver) return {unit, before < behind ? 0.0F : 1.0F};
     return {unit, before * reciprocal(stretch.end - stretch.begin), 0.1F * reciprocal(shares_per_cost)};
   }
+
+  // Spares the blocks from laying out the line. Call it once the other members are set.
+  void expect_equal_units(int cost) {
+    equal_shares_per_cost = shares_per_cost(cost * units, cost);
+    units_per_share = 1 / (equal_shares_per_cost * static_cast<float>(cost));
+    const float whole = std::rint(units_per_share);
+    if (std::abs(units_per_share - whole) < 1e-4F * whole && units < (1 << 24)) units_per_share = whole;
+  }
+
+  LATENTIA_HD bool has_equal_units() const { return units_per_share > 0; }
+
+  LATENTIA_HD Cut cut_of_equal_units(int team) const {
+    const float position = static_cast<float>(team) * units_per_share;
+    const float unit = std::floor(position);
+    if (!can_begin(team) || unit >= static_cast<float>(units)) return end_of_work();
+    if (unit == position) return {static_cast<int>(unit), 0};
+    const float shares = reciprocal(units_per_share);
+    return cut(team, static_cast<int>(unit), {unit * shares, (unit + 1) * shares}, equal_shares_per_cost);
+  }
+
+  // False if there can be no partial results.
+  bool may_cut_units() const { return teams > 1 && !(has_equal_units() && units_per_share == std::rint(units_per_share)); }
 
   LATENTIA_HD Cut end_of_work() const { return {units - 1, 1}; }
 

@@ -98,6 +98,8 @@ struct SparseMlaProblem {
   LATENTIA_HD static int extra_start(int main_count) { return (main_count + kListAlignment - 1) & -kListAlignment; }
   LATENTIA_HD int most_keys() const { return extra_start(lists[0].top_k) + lists[1].top_k; }
 
+  bool has_equal_requests() const { return !q_offsets && !lists[0].counts.values && !lists[1].counts.values; }
+
   LATENTIA_HD Request request(int token) const {
     const Query at = query(token);
     return {{{0, extra_start(lists[0].count(at)) + lists[1].count(at)}, is_padding(at) ? 0 : 1}, at.token};

@@ -26,6 +26,7 @@ struct Batch {
   int heads = 1;
   int max_q_len = 1;
   bool batch_invariant = false;
+  bool is_known_equal = false;  // the host knows that all units cost the same
   Schedule tuning;  // lacks what depends on the requests
 
   int size() const { return static_cast<int>(lengths.size()); }
@@ -49,6 +50,7 @@ struct Batch {
     schedule.units_per_request = Divisor(ceil_div(heads * max_q_len, tuning.unit_rows));
     schedule.units = size() * schedule.units_per_request.value();
     schedule.max_cost = INT32_MAX / schedule.units;
+    if (is_known_equal) schedule.expect_equal_units(schedule.cost(problem(), 0, problem().request(0)));
     return schedule;
   }
 };
@@ -65,6 +67,12 @@ void for_each_unit(const Schedule& schedule, const MlaProblem& problem, Range un
 
 // Team t works from cut t to cut t + 1.
 std::vector<Cut> cuts_of(const Schedule& schedule, const MlaProblem& problem) {
+  std::vector<Cut> cuts;
+  if (schedule.has_equal_units()) {
+    for (int team = 0; team <= schedule.teams; ++team) cuts.push_back(schedule.cut_of_equal_units(team));
+    return cuts;
+  }
+
   std::vector<std::pair<int, int>> costs;
   std::int64_t total = 0;
   int largest = 0;
@@ -76,7 +84,6 @@ std::vector<Cut> cuts_of(const Schedule& schedule, const MlaProblem& problem) {
   });
   EXPECT_LE(total, INT32_MAX);
 
-  std::vector<Cut> cuts;
   const float scale = total > 0 ? schedule.shares_per_cost(static_cast<int>(total), largest) : 0;
   int start = 0;
   for (const auto& [unit, cost] : costs) {
@@ -159,12 +166,24 @@ Batch any_batch(Draws& draws, int requests, int longest) {
   return batch;
 }
 
+// As sparse lists without counts are.
+Batch any_equal_batch(Draws& draws) {
+  Batch batch{.lengths = std::vector(1 + draws.any_size_to(5000), draws.any_size_to(20000)),
+              .heads = draws.one_of({1, 16, 40, 128}),
+              .batch_invariant = draws.one_in(2),
+              .is_known_equal = true,
+              .tuning = any_tuning(draws)};
+  batch.tuning.forced_splits = draws.one_in(3) ? draws.one_of({1, 2, 7, INT32_MAX}) : 0;
+  return batch;
+}
+
 template <class Check>
 void for_each_batch(Check check) {
   for_each_seed(3000, [&](Draws& draws) {
     const int requests = 1 + draws.any_size_to(150);
     check(any_batch(draws, requests, draws.one_of({0, 1, 100, 3000, 100000, kMaxTokens})));
   });
+  for_each_seed(500, [&](Draws& draws) { check(any_equal_batch(draws)); });
   for_each_seed(20, [&](Draws& draws) { check(any_batch(draws, 10000, draws.one_of({200, kMaxTokens}))); });
 }
 
@@ -349,6 +368,27 @@ TEST(Schedule, ManyEqualRequestsAreNotCutIfTheSlackAllows) {
       ASSERT_TRUE(std::ranges::all_of(share, &Segment::is_whole));
       ASSERT_LE(share.size(), each);
     }
+  });
+}
+
+// The merge kernel is not launched then.
+TEST(Schedule, NoUnitIsCutWhenTheHostSaysSo) {
+  int uncut = 0;
+  for_each_seed(1000, [&](Draws& draws) {
+    const Batch batch = any_equal_batch(draws);
+    if (batch.schedule().may_cut_units()) return;
+    ++uncut;
+    for (const Share& share : shares_of(batch)) ASSERT_TRUE(std::ranges::all_of(share, &Segment::is_whole));
+  });
+  EXPECT_GT(uncut, 300);
+}
+
+TEST(Schedule, KnowingThatUnitsAreEqualKeepsTheBalance) {
+  for_each_seed(1000, [](Draws& draws) {
+    Batch batch = decoding(std::vector(1 + draws.any_size_to(400), draws.any_size_to(200000)), any_tuning(draws));
+    const Load laid_out = load_of(batch);
+    batch.is_known_equal = true;
+    ASSERT_NEAR(load_of(batch).heaviest, laid_out.heaviest, rounding_of(batch.tuning));
   });
 }
 

@@ -110,12 +110,11 @@ class HopperMla {
   // It is kept only if they read the same after the dependency wait.
   __device__ __forceinline__ void find_work(const Params& params, Feed& feed) {
     const int warp = warp_index();
-    bool is_final = !Segments::keeps_requests(params);
+    bool is_final = !Segments::can_start_early(params);
     if (is_final) cudaGridDependencySynchronize();
 #pragma unroll 1
     for (;; is_final = true) {
-      segments_.find_cuts(params, scratch_);
-      if (warp == kValueWarps) segments_.list_first(params, scratch_);
+      segments_.list_first(params, scratch_);
       __syncthreads();
       feed.rewind();
       Recheck first_keys;

@@ -1,6 +1,7 @@
 // The lists of MLA kernels, dense and sparse, and how each is launched.
 #include <algorithm>
 #include <array>
+#include <type_traits>
 
 #include "core/fold.h"
 #include "cuda/backend.h"
@@ -82,10 +83,13 @@ void run(const typename Kind::Problem& problem, const core::Launch& launch) {
   const int team_blocks = best_layout(config, work, launch.device).team_blocks;
   core::Schedule schedule = schedule_of(config, work, launch.device, team_blocks);
   schedule.forced_splits = launch.splits;
+  if constexpr (std::is_same_v<typename Kind::Problem, SparseMlaProblem>) {
+    if (problem.has_equal_requests()) schedule.expect_equal_units(schedule.cost(problem, 0, problem.request(0)));
+  }
   const Partials partials = partials_of(config, problem, team_blocks, launch.workspace);
   Kind::launch(problem, schedule, partials, launch);
 
-  if (work.most_keys <= config.tile_keys || schedule.teams == 1) return;  // nothing can be split
+  if (work.most_keys <= config.tile_keys || !schedule.may_cut_units()) return;
   merge_splits({.partials = partials,
                 .results = problem.results,
                 .heads = schedule.heads,

@@ -38,15 +38,54 @@ class SegmentList {
   __device__ __forceinline__ const core::Segment& operator[](int n) const { return ring_[n & (kRing - 1)]; }
   __device__ __forceinline__ bool has(int n) const { return !warp_uniform((*this)[n].tiles.empty()); }
 
-  // With a thread for each unit, find_cuts() reads every length once and keeps it, so that it can be checked later.
-  __device__ __forceinline__ static bool keeps_requests(const auto& params) {
-    return params.schedule.units <= kBlockThreads;
+  // Whether segments that are listed before the dependency wait can be checked after it.
+  __device__ __forceinline__ static bool can_start_early(const auto& params) {
+    return has_equal_units(params) || keeps_requests(params);
   }
 
   // Whether one request differs from the one that find_cuts() kept.
   __device__ __forceinline__ static bool is_outdated(const auto& params, const Scratch& scratch) {
-    const int unit = kBlockThreads - 1 - threadIdx.x;  // the score warps first: the others have pages to look up
-    return unit < params.schedule.units && read_request(params, unit) != scratch.requests[unit];
+    const int unit = kBlockThreads - 1 - threadIdx.x;  // the last warps first: the others may have pages to look up
+    return keeps_requests(params) && unit < params.schedule.units && read_request(params, unit) != scratch.requests[unit];
+  }
+
+  // Called by the whole block. The list is complete after its next barrier.
+  __device__ __forceinline__ void list_first(const auto& params, Scratch& scratch) {
+    if (!has_equal_units(params)) find_cuts(params, scratch);
+    if (warp_index() != kValueWarps) return;
+    if (has_equal_units(params) && lane_index() < 2) {
+      cuts_[lane_index()] = params.schedule.cut_of_equal_units(team_index() + lane_index());
+    }
+    __syncwarp();
+    list(params, {0, kAhead + 1}, cuts_[0].unit,
+         [&](int unit) { return keeps_requests(params) ? scratch.requests[unit] : read_request(params, unit); });
+  }
+
+  // Called by one value warp as it begins segment n.
+  __device__ __forceinline__ void list_ahead(const auto& params, int n) {
+    if (is_complete_) return;  // once loads stop, nothing holds the warps close to each other
+    const int first_unit = (*this)[n + kAhead].unit.index + 1;
+    list(params, {n + kAhead + 1, n + kAhead + 2}, first_unit, [&](int unit) { return read_request(params, unit); });
+  }
+
+ private:
+  // From the segment that a slow value warp may still be storing, to the one being written. Value warps that load wait
+  // for each other at every tile, and others can be a ring of stages apart.
+  static constexpr int kLag = Config::kValue.has_loaders() ? Config::kValue.stages + 1 : 1;
+  static constexpr int kRing = std::bit_ceil<unsigned>(kLag + kAhead + 2);
+
+  __device__ __forceinline__ static core::Request read_request(const auto& params, int unit) {
+    return params.problem.request(params.schedule.request_of(unit));
+  }
+
+  template <class Params>
+  __device__ __forceinline__ static bool has_equal_units(const Params& params) {
+    return std::is_same_v<Params, SparseMlaParams> && params.schedule.has_equal_units();
+  }
+
+  // With a thread for each unit, find_cuts() reads every length once and keeps it.
+  __device__ __forceinline__ static bool keeps_requests(const auto& params) {
+    return !has_equal_units(params) && params.schedule.units <= kBlockThreads;
   }
 
   // The whole block lays out the cost line and finds its two cuts.
@@ -105,29 +144,6 @@ class SegmentList {
       }
     }
     __syncthreads();
-  }
-
-  // Called by one warp.
-  __device__ __forceinline__ void list_first(const auto& params, const Scratch& scratch) {
-    list(params, {0, kAhead + 1}, cuts_[0].unit,
-         [&](int unit) { return keeps_requests(params) ? scratch.requests[unit] : read_request(params, unit); });
-  }
-
-  // Called by one value warp as it begins segment n.
-  __device__ __forceinline__ void list_ahead(const auto& params, int n) {
-    if (is_complete_) return;  // once loads stop, nothing holds the warps close to each other
-    const int first_unit = (*this)[n + kAhead].unit.index + 1;
-    list(params, {n + kAhead + 1, n + kAhead + 2}, first_unit, [&](int unit) { return read_request(params, unit); });
-  }
-
- private:
-  // From the segment that a slow value warp may still be storing, to the one being written. Value warps that load wait
-  // for each other at every tile, and others can be a ring of stages apart.
-  static constexpr int kLag = Config::kValue.has_loaders() ? Config::kValue.stages + 1 : 1;
-  static constexpr int kRing = std::bit_ceil<unsigned>(kLag + kAhead + 2);
-
-  __device__ __forceinline__ static core::Request read_request(const auto& params, int unit) {
-    return params.problem.request(params.schedule.request_of(unit));
   }
 
   // A warp tries 32 units at a time, and fills the entries with those that have tiles for this team.

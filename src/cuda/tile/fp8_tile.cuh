@@ -29,10 +29,9 @@ struct alignas(128) Fp8Tile {
   // A key's rotary values are as large as an 8 x 8 matrix of weights. Unless they are values too, the weights of each 8
   // keys replace those keys' rotary values, which only the warp that writes them reads.
   static constexpr bool kWeightsApart = kLayout.rope_is_value;
-  struct Nothing {};
 
   uint4 rows[kKeys][kRowChunks];
-  [[no_unique_address]] std::conditional_t<kWeightsApart, Matrices<kQueryRows, kKeys>, Nothing> weights;
+  std::conditional_t<kWeightsApart, Matrices<kQueryRows, kKeys>, uint4> weights;
 
   template <class T>
   __device__ __forceinline__ const T& at(int key, int offset) const {
@@ -135,11 +134,12 @@ __device__ __forceinline__ void load_rows(const core::PagedCache& cache, KeyPlac
   if (cute::elect_one_sync()) loaded.expect_transaction(copy_count * Tile::kRowBytes);
   if (copy_count == kCount) [[likely]] {
     // A bulk copy is issued by the warp, not by a lane. With no branch between them, they follow each other closely.
+    auto* rows = warp_uniform_shared(&tile.rows[first_key]);
+    barrier = warp_uniform_shared(barrier);
 #pragma unroll
     for (int key = 0; key < kCount; ++key) {
       const void* row = pointer_in_lane(from, key);
-      if (cute::elect_one_sync())
-        cute::SM90_BULK_COPY_G2S::copy(row, barrier, tile.rows[first_key + key], Tile::kRowBytes);
+      if (cute::elect_one_sync()) cute::SM90_BULK_COPY_G2S::copy(row, barrier, rows[key], Tile::kRowBytes);
     }
   } else if (copies) {
     cute::SM90_BULK_COPY_G2S::copy(from, barrier, to, Tile::kRowBytes);

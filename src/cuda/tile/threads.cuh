@@ -38,6 +38,13 @@ __device__ __forceinline__ core::Range warp_uniform(core::Range range) {
   return {warp_uniform(range.begin), warp_uniform(range.end)};
 }
 
+// The same for an address in shared memory, which ptxas then keeps instead of working it out at every use.
+template <class T>
+__device__ __forceinline__ T* warp_uniform_shared(T* pointer) {
+  const auto address = static_cast<unsigned>(__cvta_generic_to_shared(pointer));
+  return static_cast<T*>(__cvta_shared_to_generic(__reduce_or_sync(kAllLanes, address)));
+}
+
 __device__ __forceinline__ const void* pointer_in_lane(const void* pointers, int lane) {
   return reinterpret_cast<const void*>(__shfl_sync(kAllLanes, reinterpret_cast<std::uintptr_t>(pointers), lane));
 }
@@ -69,7 +76,7 @@ __device__ __forceinline__ bool warpgroup_any(bool mine) {
       : "=r"(any)
       : "r"(int{mine}), "n"(kBarrier), "n"(kWarpgroupSize)
       : "memory");
-  return any;
+  return __any_sync(kAllLanes, any);  // which shows ptxas that it is uniform
 }
 
 inline constexpr auto kLarger = [](float a, float b) { return fmaxf(a, b); };
