@@ -150,7 +150,7 @@ def test_kernels_serve_their_own_operator_only(call):
 
 @each(FP8_FORMATS)
 def test_dense_attention_refuses_fp8_caches(memory, storage):
-    dense = Target(None, memory).call(random_dense_case((1,), widths=storage.widths))
+    dense = Target(None, memory).call(random_dense_case((1,)))
     with refused(dense, NotImplementedError, storage.format):
         dense.launch(cache=call_of(memory, storage)["cache"])
 

@@ -16,7 +16,7 @@ struct Listing {
   int sharer_count;
   int rank;                               // of this team among the sharers
   int positions;                          // in the tree of core/fold.h
-  alignas(16) unsigned slots[kMaxTeams];  // their offsets in the workspace, by position
+  alignas(16) unsigned slots[kMaxParts];  // their offsets in the workspace, by position
   unsigned sharers[kMaxMergeWarps];       // a bit for each leftover of the unit
   unsigned leaf_bits[kMaxMergeWarps];     // the first leaves of those leftovers, or-ed together
 
@@ -25,7 +25,7 @@ struct Listing {
   __device__ __forceinline__ void fill(const SplitMerge& merge, const Leftover& leftover, int own_index) {
     const int warp = threadIdx.x / kWarpSize;
     if (threadIdx.x == own_index) own = leftover;
-    if (threadIdx.x < kMaxTeams) slots[threadIdx.x] = kNoSlot;
+    if (threadIdx.x < kMaxParts) slots[threadIdx.x] = kNoSlot;
     __syncthreads();
     if (is_empty()) return;
 
@@ -44,12 +44,12 @@ struct Listing {
     const int before =
         __reduce_add_sync(kAllLanes, lane_index() < warp ? count : 0) + __popc(warp_sharers & lanes_below());
     // The levels of the tree below every cut are already folded.
-    const int folded = __ffs(__reduce_or_sync(kAllLanes, has_warp ? leaf_bits[lane_index()] : 0) | kMaxTeams) - 1;
-    const int leaves = core::clamped<int>(leftover.unit_leaves, 1, kMaxTeams);
+    const int folded = __ffs(__reduce_or_sync(kAllLanes, has_warp ? leaf_bits[lane_index()] : 0) | kMaxParts) - 1;
+    const int leaves = core::clamped<int>(leftover.unit_leaves, 1, kMaxParts);
     if (threadIdx.x == own_index) {
       sharer_count = total;
       rank = before;
-      positions = merge.batch_invariant ? ((leaves - 1) >> folded) + 1 : min(total, kMaxTeams);
+      positions = merge.batch_invariant ? ((leaves - 1) >> folded) + 1 : min(total, kMaxParts);
     }
 
     unsigned slot = threadIdx.x / 2 * merge.partials.slots_per_team + leftover.first_slot;
@@ -60,7 +60,7 @@ struct Listing {
         rest.begin = core::first_subtree(rest, leaves).end;
       }
     } else if (shares) {
-      slots[before % kMaxTeams] = next_slot();
+      slots[before % kMaxParts] = next_slot();
     }
     __syncwarp();
   }

@@ -11,9 +11,10 @@
 
 namespace latentia::gpu {
 
-// Also the most leaves in a unit: the merge kernel takes one part from each.
-inline constexpr int kMaxTeamsLog2 = 7;
-inline constexpr int kMaxTeams = 1 << kMaxTeamsLog2;
+inline constexpr int kMaxTeams = 256;
+// Of one unit, for the merge kernel: the teams that share it, or its leaves.
+inline constexpr int kMaxPartsLog2 = 7;
+inline constexpr int kMaxParts = 1 << kMaxPartsLog2;
 
 // What a team computed of a unit that it shares. Each team has two: for its first segment and for its last.
 struct alignas(16) Leftover {
@@ -81,7 +82,8 @@ struct SplitMerge {
   core::Divisor heads;
   int teams = 0;
   int team_blocks = 0;
-  bool fits_beside_main = false;  // take a quarter of a multiprocessor's registers, instead of all
+  bool fits_beside_main =
+      false;  // take a quarter of a multiprocessor's registers, instead of all; needs teams <= kMaxParts
   bool batch_invariant = false;
 };
 

@@ -18,9 +18,9 @@ namespace {
 
 constexpr int kBlock = Partials::kBlock;
 constexpr int kRunsInFlight = 4;            // for each thread
-constexpr int kMinThreads = 2 * kMaxTeams;  // one for each leftover
+constexpr int kMinThreads = 2 * kMaxParts;  // one for each leftover
 constexpr int kMaxThreads = kMaxMergeWarps * kWarpSize;
-static_assert(kRunsInFlight * kMinThreads / kBlock >= kMaxTeams);
+static_assert(kRunsInFlight * kMinThreads / kBlock >= kMaxParts && kMaxThreads >= 2 * kMaxTeams);
 
 using Run = Packet<float, kBlock>;  // one row of one block of sums
 

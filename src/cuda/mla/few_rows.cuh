@@ -66,7 +66,7 @@ struct FewRows {
                                                    weights.matrix_step(step));
       }
     }
-    await_products(sums.values);
+    cute::warpgroup_commit_batch();
   }
 
   // Writes the thread's part of row i of a warpgroup's channels, if the row is live.

@@ -26,7 +26,7 @@ struct Fp8Rows {
 
   static constexpr bool kCanFail = true;
   static constexpr bool kTensorBound = kRows == 64;
-  static constexpr bool kTakesTurns = kRows == 64;
+  static constexpr bool kTakesTurns = true;
 
   static constexpr core::Fp8Layout kLayout = Tile::kLayout;
   static constexpr int kSlabs = kLayout.latent_dim / kSlabColumns;
@@ -117,8 +117,9 @@ struct Fp8Rows {
    private:
     static constexpr int kSteps = kSlabs * kSlabSteps;
     static constexpr int kGroupSteps = kSteps / kLayout.groups;
-    static constexpr int kBatchSteps = kRows < 32 ? 4 : 2;
-    static constexpr int kStepsAfterTurn = 8;
+    // Longer batches are faster, where the registers allow them.
+    static constexpr int kBatchSteps = kRows == 16 || (kRows == 64 && kLayout.groups <= 4) ? 4 : 2;
+    static constexpr int kStepsAfterTurn = kRows == 64 ? 4 : 8;
 
     // The scales of a thread's two keys, in fp16. The four lanes that have those keys hold the groups between them.
     struct KeyScales {

@@ -56,7 +56,6 @@ class Fp8Values {
       cute::warpgroup_commit_batch();
       if (step + 1 < Tile::kSteps) codes = read_codes(tile, step + 1);
     }
-    await_batches(sums.values);
   }
 
  private:

@@ -11,11 +11,12 @@
 //   weighed   score warps -> value warps   the weights are in the tile, mostly in place of its rotary values, and the
 //                                          rows' softmax states are in states_
 //   turn      score warps -> value warps   the next tile's scores are nearly all issued, so the value product will run
-//                                          beside their softmax instead of delaying them (tensor-bound mainloops only)
+//                                          beside their softmax instead of delaying them (if the mainloop takes turns)
 //   drained   value warps -> loaders       of the whole cluster: the stage can be loaded again
 //
-// At the start, kQueriesRequestedBarrier holds back all key tiles but the first, or the queries would queue behind
-// them. In a cluster nobody arrives on `drained` unless another load follows, so no block is signalled after it exits.
+// Where value warps load, kQueriesRequestedBarrier holds back all key tiles but the first at the start, or the queries
+// would queue behind them. In a cluster nobody arrives on `drained` unless another load follows, so no block is
+// signalled after it exits.
 #pragma once
 
 #include <cutlass/arch/reg_reconfig.h>
@@ -39,11 +40,12 @@ class HopperMla {
   using Output = Accumulator<Mainloop, Rows>;
   // Whether the first tile is requested before find_work has checked it. That pays where calls are short, and a
   // cluster could not take it back.
-  static constexpr bool kLoadsUnchecked = !Mainloop::kTensorBound;
-  static_assert(Mainloop::Tile::kKeys == kConfig.tile_keys && kConfig.stages < Segments::kAhead);
+  static constexpr bool kLoadsUnchecked = Feed::kRechecks && !Mainloop::kTensorBound;
+  static_assert(Mainloop::Tile::kKeys == kConfig.tile_keys);
 
   static constexpr int kLoadArrivals = Feed::template kArrivals<typename Mainloop::Tile>;
-  static constexpr int kAdmissionThreads = kWarpgroupSize + (kConfig.has_loaders() ? kWarpgroupSize : kValueThreads);
+
+  static constexpr int kBlockThreads = kConfig.warps() * kWarpSize;
 
   struct Barriers {
     cutlass::arch::ClusterTransactionBarrier loaded;
@@ -56,7 +58,9 @@ class HopperMla {
     int index = 0;
     unsigned phase = 0;
 
-    __device__ __forceinline__ int previous() const { return (index == 0 ? kConfig.stages : index) - 1; }
+    __device__ __forceinline__ Stage previous() const {
+      return index == 0 ? Stage{kConfig.stages - 1, phase ^ 1} : Stage{index - 1, phase};
+    }
     __device__ __forceinline__ void advance() {
       if (++index == kConfig.stages) *this = {0, phase ^ 1};
     }
@@ -70,8 +74,6 @@ class HopperMla {
     Feed feed(params, segments_);
     find_work(params, feed);
     if constexpr (kConfig.cluster > 1) cute::cluster_wait();  // the other block's barriers are ready
-    if (threadIdx.x == kValueThreads - 1 && blockIdx.x == 0) open_books(params, feed);
-    __syncwarp();
     if (warp_index() < kValueWarps) {
       take_registers<kConfig.registers.value>();
       sum_values(params, feed);
@@ -106,8 +108,8 @@ class HopperMla {
     if constexpr (kConfig.cluster > 1) cute::cluster_arrive_relaxed();
   }
 
-  // The work is first found beside the previous kernel, from lengths, pages and indices that may still change.
-  // It is kept only if they read the same after the dependency wait.
+  // The work is first found beside the previous kernel, from lengths and pages that may still change. It is kept only
+  // if they read the same after the dependency wait. Work that depends on neither leaves that wait to each role.
   __device__ __forceinline__ void find_work(const Params& params, Feed& feed) {
     const int warp = warp_index();
     bool is_final = !Segments::can_start_early(params);
@@ -117,23 +119,31 @@ class HopperMla {
       segments_.list_first(params, scratch_);
       __syncthreads();
       feed.rewind();
-      Recheck first_keys;
+      bool has_stale_pages = false;
       if (!is_final) {
-        if (warp / kWarpgroupWarps == 2 && feed.has_more()) {
+        if (warp / kWarpgroupWarps == kValueWarps / kWarpgroupWarps && feed.has_more()) {
           const Rows rows{params, segments_[0].unit};
           rows.template prefetch_queries<kWarpgroupWarps>(threadIdx.x - kValueThreads);
         }
         feed.prefetch_first_keys();
+        if (Segments::has_equal_units(params)) return;
         cudaGridDependencySynchronize();
-        first_keys = feed.recheck();
       }
       const bool loads = kLoadsUnchecked && feed.has_more();
-      if (loads && (kConfig.has_loaders() ? warp >= kFirstLoaderWarp : warp < kValueWarps)) load(feed, 0, [] {});
+      if constexpr (Feed::kRechecks) {
+        const auto page = is_final ? typename Feed::Recheck{} : feed.recheck();
+        if (loads && warp < kValueWarps) load(feed, 0, [] {});
+        has_stale_pages = page.then != page.now;
+      }
       if (is_final) return;
-      const bool is_outdated = (first_keys.then != first_keys.now) | Segments::is_outdated(params, scratch_);
-      if (!warp_uniform(__syncthreads_or(is_outdated))) return;
+      if (!warp_uniform(__syncthreads_or(has_stale_pages | Segments::is_outdated(params, scratch_)))) return;
       if (loads) take_back_first_load();
     }
+  }
+
+  // Called by every role before it touches memory.
+  __device__ __forceinline__ static void await_inputs() {
+    if constexpr (!Feed::kRechecks) cudaGridDependencySynchronize();
   }
 
   __device__ __forceinline__ void load(Feed& feed, int stage, auto await_room) {
@@ -163,7 +173,11 @@ class HopperMla {
     float scale_log2 = params.problem.scale * core::kLog2E;
     if constexpr (Mainloop::kCanFail) scale_log2 = warp_uniform(scale_log2 * warps.factor(params.problem.scale));
     Stage stage;
-    const auto admit_keys = [] { cutlass::arch::NamedBarrier::arrive(kAdmissionThreads, kQueriesRequestedBarrier); };
+    const auto admit_keys = [] {
+      if constexpr (!kConfig.has_loaders())
+        cutlass::arch::NamedBarrier::arrive(kBlockThreads, kQueriesRequestedBarrier);
+    };
+    await_inputs();
     if (!segments_.has(0)) admit_keys();
     for (int n = 0; segments_.has(n); ++n) {
       const core::Segment& segment = segments_[n];
@@ -187,10 +201,10 @@ class HopperMla {
           const bool is_done = warps.multiply(
               tiles_[stage.index], scores,
               [&] {
-                if constexpr (Mainloop::kTakesTurns) announce_weights(hands_over_late, stage.previous(), states);
+                if constexpr (Mainloop::kTakesTurns) announce_weights(hands_over_late, stage.previous().index, states);
               },
               [&] {
-                if (hands_over_late) barriers_[stage.previous()].turn.arrive();
+                if (hands_over_late) barriers_[stage.previous().index].turn.arrive();
               });
           // One branch for both, since every jump over rare code stalls the warp.
           float tile_scale = scale_log2;
@@ -251,37 +265,39 @@ class HopperMla {
     if (is_due) barriers_[stage].weighed.arrive();
   }
 
-  __device__ __forceinline__ static void await_admission() {
-    cutlass::arch::NamedBarrier::sync(kAdmissionThreads, kQueriesRequestedBarrier);
-  }
-
   __device__ __forceinline__ void load_keys(Feed& feed) {
+    static_assert(!Feed::kRechecks);
+    await_inputs();
+    feed.rewind();
     // A barrier that has never completed counts as having completed phase 1.
-    Stage stage{.index = kLoadsUnchecked ? 1 : 0, .phase = 1};
-    bool is_admitted = false;
-    for (; feed.has_more(); stage.advance()) {
-      load(feed, stage.index, [&] {
-        if (!is_admitted && stage.index == 1) await_admission();
-        is_admitted |= stage.index == 1;
-        barriers_[stage.index].drained.wait(stage.phase);
-      });
-    }
-    if (!is_admitted) await_admission();
+    for (Stage stage{.phase = 1}; feed.has_more(); stage.advance()) refill(feed, stage);
     await_copies();  // their arrivals belong to this thread
   }
 
-  __device__ __forceinline__ void sum_values(const Params& params, Feed& feed) {
-    if constexpr (!kConfig.has_loaders()) {
+  // Loads the next tile once the value warps are done with the stage.
+  __device__ __forceinline__ void refill(Feed& feed, Stage stage) {
+    load(feed, stage.index, [&] { barriers_[stage.index].drained.wait(stage.phase); });
+  }
+
+  __device__ __forceinline__ void fill_ring(Feed& feed) {
+    if constexpr (!Feed::kRechecks) feed.rewind();
 #pragma unroll 1
-      for (int index = kLoadsUnchecked ? 1 : 0; index < kConfig.stages; ++index) {
-        if (index == 1) await_admission();
-        if (feed.has_more()) load(feed, index, [] {});
-      }
+    for (int index = kLoadsUnchecked ? 1 : 0; index < kConfig.stages; ++index) {
+      if (index == 1) cutlass::arch::NamedBarrier::sync(kBlockThreads, kQueriesRequestedBarrier);
+      if (feed.has_more()) load(feed, index, [] {});
     }
+  }
+
+  __device__ __forceinline__ void sum_values(const Params& params, Feed& feed) {
+    await_inputs();
+    if (threadIdx.x == kValueThreads - 1 && blockIdx.x == 0) open_books(params, feed);
+    __syncwarp();
+    if constexpr (!kConfig.has_loaders()) fill_ring(feed);
 
     const int warp = warp_index();
     const bool keeps_books = warp == kValueWarps - 1;  // with 48-key tiles it has no keys to load
     Stage stage;
+    bool is_first_tile = true;
     Stack<Mainloop, Rows> stack;
     for (int n = 0; segments_.has(n); ++n) {
       const core::Segment& segment = segments_[n];
@@ -304,11 +320,14 @@ class HopperMla {
           Mainloop::add_values(tiles_[stage.index], warp / kWarpgroupWarps, output.sums, [&] {
             if constexpr (Mainloop::kTakesTurns) barriers.turn.wait(stage.phase);
           });
-          if constexpr (kConfig.has_loaders()) {
+          if (kConfig.loads_during_product && !is_first_tile && feed.has_more()) refill(feed, stage.previous());
+          is_first_tile = false;
+          await_batches(output.sums.values);
+          if constexpr (kConfig.has_loaders() || kConfig.loads_during_product) {
             release(barriers);
           } else if (feed.has_more()) {
             release(barriers);
-            load(feed, stage.index, [&] { barriers.drained.wait(stage.phase); });
+            refill(feed, stage);
           }
         }
         stack.retire(output, params, segment, walk.end_leaf);

@@ -95,7 +95,7 @@ void run(const typename Kind::Problem& problem, const core::Launch& launch) {
                 .heads = schedule.heads,
                 .teams = schedule.teams,
                 .team_blocks = team_blocks,
-                .fits_beside_main = config.has_few_rows(),
+                .fits_beside_main = config.has_few_rows() && schedule.teams <= kMaxParts,
                 .batch_invariant = problem.batch_invariant},
                launch.stream);
 }
@@ -115,7 +115,7 @@ constexpr std::array kDense{
 constexpr std::array kSparse{
     listed<Sparse<Rows16Listed, Rows16Fp8>>("sm90_sparse_rows16", "Hopper, 16 heads a block"),
     listed<Sparse<Rows32Listed, Rows32Fp8>>("sm90_sparse_rows32", "Hopper, 32 heads a block"),
-    listed<Sparse<Rows64, Rows64Fp8>>("sm90_sparse_rows64", "Hopper, 64 heads a block"),
+    listed<Sparse<Rows64Listed, Rows64Fp8>>("sm90_sparse_rows64", "Hopper, 64 heads a block"),
 };
 
 }  // namespace

@@ -26,9 +26,9 @@ struct BlockTimes {
 
 constexpr BlockTimes times_of(const MlaConfig& config) {
   if (config.reads_fp8) {
-    if (config.rows == 16) return {.call_us = 4.6F, .unit_us = 1.5F, .tile_us = 1.0F};
-    if (config.rows == 32) return {.call_us = 5.0F, .unit_us = 2.4F, .tile_us = 1.2F};
-    return {.call_us = 6.0F, .unit_us = 4.0F, .tile_us = 1.6F};
+    if (config.rows == 16) return {.call_us = 4.6F, .unit_us = 1.5F, .tile_us = 1.35F};
+    if (config.rows == 32) return {.call_us = 5.0F, .unit_us = 2.4F, .tile_us = 1.6F};
+    return {.call_us = 6.0F, .unit_us = 4.4F, .tile_us = 2.0F};
   }
   if (config.rows == 16) return {.call_us = 4.6F, .unit_us = 1.5F, .tile_us = 1.25F};
   if (config.rows == 32) return {.call_us = 5.0F, .unit_us = 2.4F, .tile_us = 1.6F};
@@ -41,8 +41,12 @@ int typical_rows(const MlaProblem& problem) {
   return problem.heads * (is_mixed ? 1 : std::clamp(ceil_div(problem.tokens, problem.batch), 1, problem.max_q_len));
 }
 
-int teams_of(const core::Device& device, int team_blocks) {
-  return std::clamp(device.processors / team_blocks, 1, kMaxTeams);
+// More teams than a unit may have parts need short units, and a merge kernel that is worth it only after a long call.
+int teams_of(const MlaConfig& config, const Workload& work, const core::Device& device, int team_blocks) {
+  constexpr std::int64_t kLongCallTiles = 256 * kMaxParts;
+  const bool can_exceed_parts = ceil_div(work.most_keys, config.tile_keys) <= kMaxParts &&
+                                std::int64_t{work.requests} * (work.typical_keys / config.tile_keys) >= kLongCallTiles;
+  return std::clamp(device.processors / team_blocks, 1, can_exceed_parts ? kMaxTeams : kMaxParts);
 }
 
 float partial_us(int rows, int unit_rows) { return kPartialRowUs * static_cast<float>(std::min(rows, unit_rows)); }
@@ -55,7 +59,8 @@ float estimated_us(const MlaConfig& config, const Workload& work, const core::De
   const float units = batch * static_cast<float>(ceil_div(rows, unit_rows));
   const float tiles = units * static_cast<float>(ceil_div(std::max(work.typical_keys, 1), config.tile_keys));
   const float best_teams = std::min(tiles, std::sqrt(tiles * times.tile_us / partial_us(rows, unit_rows)));
-  const float teams = std::min(static_cast<float>(teams_of(device, team_blocks)), std::max(units, best_teams));
+  const float teams =
+      std::min(static_cast<float>(teams_of(config, work, device, team_blocks)), std::max(units, best_teams));
 
   const int rereads = team_blocks / config.cluster - 1;
   const float key_us = work.key_us * (1 + kRereadCost * static_cast<float>(rereads));
@@ -80,14 +85,17 @@ Workload workload_of(const MlaProblem& problem) {
 }
 
 Workload workload_of(const core::SparseMlaProblem& problem) {
-  const bool is_plain = problem.cache().format == core::Format::kPlain;
+  // So many tokens are taken for a prefill, whose lists select from the same keys and find them in L2.
+  constexpr int kPrefillTokens = 512;
+  constexpr float kL2Speedup = 2.3F;
+  const float key_us = problem.cache().format == core::Format::kPlain ? kKeyMemoryUs : kFp8KeyMemoryUs;
   return {.requests = problem.tokens,
           .heads = problem.heads,
           .most_rows = problem.heads,
           .typical_rows = problem.heads,
           .most_keys = problem.most_keys(),
           .typical_keys = problem.most_keys(),
-          .key_us = is_plain ? kKeyMemoryUs : kFp8KeyMemoryUs};
+          .key_us = problem.tokens > kPrefillTokens ? key_us / kL2Speedup : key_us};
 }
 
 Layout best_layout(const MlaConfig& config, const Workload& work, const core::Device& device) {
@@ -101,7 +109,7 @@ Layout best_layout(const MlaConfig& config, const Workload& work, const core::De
 }
 
 // The few-row kernels have the same leaves, so that they give the same bits.
-int max_leaves_log2(const MlaConfig& config) { return config.has_few_rows() ? kMaxTeamsLog2 : 5; }
+int max_leaves_log2(const MlaConfig& config) { return config.has_few_rows() ? kMaxPartsLog2 : 5; }
 
 core::Schedule schedule_of(const MlaConfig& config, const Workload& work, const core::Device& device, int team_blocks) {
   const BlockTimes times = times_of(config);
@@ -109,7 +117,7 @@ core::Schedule schedule_of(const MlaConfig& config, const Workload& work, const 
   const int units_per_request = ceil_div(work.most_rows, unit_rows);
   const int units = work.requests * units_per_request;
   const int most_tiles = ceil_div(std::max(work.most_keys, 1), config.tile_keys);
-  const int teams = teams_of(device, team_blocks);
+  const int teams = teams_of(config, work, device, team_blocks);
   // Teams can idle at no cost while the rest still ask for half again as much as memory delivers.
   const float demand = work.key_us * static_cast<float>(config.tile_keys * teams) / times.tile_us;
   return {.heads = core::Divisor(work.heads),

@@ -26,6 +26,9 @@ class ListFeed {
   template <class Tile>
   static constexpr int kArrivals = kWarps*(1 + (Tile::kUsesCpAsync ? kWarpSize : 0));
 
+  // Indices are new in every call, so what is read of them before the dependency wait only warms L2.
+  static constexpr bool kRechecks = false;
+
   // A bit for each of a tile's keys that is skipped.
   struct Marks {
     alignas(8) std::uint8_t skipped[8];
@@ -87,13 +90,6 @@ class ListFeed {
     const core::KeyList& list = problem_.lists[extra_lanes_ >> lane_index() & 1];
     const KeyPlace place = list.place(places_.page, owner_);
     if (place.is_live() && list.cache.has_page(place.page)) prefetch_row(list.cache, place);
-  }
-
-  // Reads this lane's index again, without waiting for it. Valid until the first load_next().
-  __device__ __forceinline__ Recheck recheck() const {
-    if (!has_more() || warp_ >= kWarps) return {};
-    const bool is_stale = main_count_ != problem_.lists[0].count(query()) || owner_ != problem_.owner(query());
-    return is_stale ? Recheck{0, 1} : Recheck{places_.page, read_index()};
   }
 
   template <class Tile>

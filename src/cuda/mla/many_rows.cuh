@@ -144,7 +144,7 @@ struct ManyRows {
       Wgmma<Element, kLatent / 2, Major::K, Major::MN>::multiply(sums.values, weights.matrix_step(step),
                                                                  values.at(offset));
     }
-    await_products(sums.values);
+    cute::warpgroup_commit_batch();
   }
 
   // Writes row i of a warpgroup's channels, if it is live. Neighbouring lanes trade pairs, to store whole sectors.

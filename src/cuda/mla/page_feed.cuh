@@ -22,6 +22,14 @@ class PageFeed {
   template <class Tile>
   static constexpr int kArrivals = kGroups;  // on `loaded`
 
+  // The first pages are looked up before the dependency wait, and checked after it.
+  static constexpr bool kRechecks = true;
+
+  struct Recheck {
+    int then = 0;
+    int now = 0;
+  };
+
   struct Marks {};  // which keys are visible follows from their positions
 
   // For the score warps: what a segment's rows must not see.

@@ -24,6 +24,8 @@ struct MlaConfig {
   int cluster = 1;  // blocks that fetch each key tile once between them
   Registers registers;
   bool reads_fp8 = false;
+  // Value warps that load do so while their product runs, into the stage before. It pays when a load is many copies.
+  bool loads_during_product = false;
 
   constexpr bool has_few_rows() const { return rows < 64; }
   constexpr bool has_loaders() const { return registers.loader > 0; }
@@ -50,6 +52,10 @@ struct Rows16Listed {
 };
 struct Rows32Listed {
   static constexpr MlaConfig kValue{.rows = 32, .tile_keys = 64, .stages = 2, .registers = {96, 120, 96, 48}};
+};
+struct Rows64Listed {
+  static constexpr MlaConfig kValue{
+      .rows = 64, .tile_keys = 48, .stages = 4, .registers = {168, 160, 184}, .loads_during_product = true};
 };
 struct Rows16Fp8 {
   static constexpr MlaConfig kValue{

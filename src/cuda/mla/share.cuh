@@ -8,12 +8,6 @@
 
 namespace latentia::gpu {
 
-// A value read before the dependency wait, and again after it.
-struct Recheck {
-  int then = 0;
-  int now = 0;
-};
-
 // The team's segments near the one in progress, ended by one with no tiles.
 //
 // While the value warps work on segment n, loads reach at most segment n + kAhead. The entry after that is written as
@@ -25,7 +19,7 @@ class SegmentList {
   static constexpr int kBlockThreads = kBlockWarps * kWarpSize;
 
  public:
-  static constexpr int kAhead = 5;
+  static constexpr int kAhead = Config::kValue.loads_during_product ? 4 : 5;
 
   // Needed only until the first queries are loaded.
   struct Scratch {
@@ -38,6 +32,12 @@ class SegmentList {
   __device__ __forceinline__ const core::Segment& operator[](int n) const { return ring_[n & (kRing - 1)]; }
   __device__ __forceinline__ bool has(int n) const { return !warp_uniform((*this)[n].tiles.empty()); }
 
+  // Whether the segments depend on nothing in memory.
+  template <class Params>
+  __device__ __forceinline__ static bool has_equal_units(const Params& params) {
+    return std::is_same_v<Params, SparseMlaParams> && params.schedule.has_equal_units();
+  }
+
   // Whether segments that are listed before the dependency wait can be checked after it.
   __device__ __forceinline__ static bool can_start_early(const auto& params) {
     return has_equal_units(params) || keeps_requests(params);
@@ -46,7 +46,8 @@ class SegmentList {
   // Whether one request differs from the one that find_cuts() kept.
   __device__ __forceinline__ static bool is_outdated(const auto& params, const Scratch& scratch) {
     const int unit = kBlockThreads - 1 - threadIdx.x;  // the last warps first: the others may have pages to look up
-    return keeps_requests(params) && unit < params.schedule.units && read_request(params, unit) != scratch.requests[unit];
+    return keeps_requests(params) && unit < params.schedule.units &&
+           read_request(params, unit) != scratch.requests[unit];
   }
 
   // Called by the whole block. The list is complete after its next barrier.
@@ -70,17 +71,14 @@ class SegmentList {
 
  private:
   // From the segment that a slow value warp may still be storing, to the one being written. Value warps that load wait
-  // for each other at every tile, and others can be a ring of stages apart.
-  static constexpr int kLag = Config::kValue.has_loaders() ? Config::kValue.stages + 1 : 1;
+  // for each other at every tile, at once or a tile later; others can be a ring of stages apart.
+  static constexpr MlaConfig kConfig = Config::kValue;
+  static constexpr int kLag = kConfig.has_loaders() ? kConfig.stages + 1 : kConfig.loads_during_product ? 2 : 1;
+  static_assert(kAhead >= kConfig.stages + (kConfig.loads_during_product ? 0 : 1));
   static constexpr int kRing = std::bit_ceil<unsigned>(kLag + kAhead + 2);
 
   __device__ __forceinline__ static core::Request read_request(const auto& params, int unit) {
     return params.problem.request(params.schedule.request_of(unit));
-  }
-
-  template <class Params>
-  __device__ __forceinline__ static bool has_equal_units(const Params& params) {
-    return std::is_same_v<Params, SparseMlaParams> && params.schedule.has_equal_units();
   }
 
   // With a thread for each unit, find_cuts() reads every length once and keeps it.

@@ -1,3 +1,4 @@
 #include "cuda/mla/hopper_launch.cuh"
 
-template void latentia::gpu::launch_sparse_mla<latentia::gpu::Rows64>(const SparseMlaParams&, const core::Launch&);
+template void latentia::gpu::launch_sparse_mla<latentia::gpu::Rows64Listed>(const SparseMlaParams&,
+                                                                            const core::Launch&);
