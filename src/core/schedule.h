@@ -144,7 +144,9 @@ struct Schedule {
   }
 
   // False if there can be no partial results.
-  bool may_cut_units() const { return teams > 1 && !(has_equal_units() && units_per_share == std::rint(units_per_share)); }
+  bool may_cut_units() const {
+    return teams > 1 && !(has_equal_units() && units_per_share == std::rint(units_per_share));
+  }
 
   LATENTIA_HD Cut end_of_work() const { return {units - 1, 1}; }
 

@@ -27,7 +27,7 @@ struct Batch {
   int max_q_len = 1;
   bool batch_invariant = false;
   bool is_known_equal = false;  // the host knows that all units cost the same
-  Schedule tuning;  // lacks what depends on the requests
+  Schedule tuning;              // lacks what depends on the requests
 
   int size() const { return static_cast<int>(lengths.size()); }
 
