@@ -82,8 +82,8 @@ struct SplitMerge {
   core::Divisor heads;
   int teams = 0;
   int team_blocks = 0;
-  bool fits_beside_main =
-      false;  // take a quarter of a multiprocessor's registers, instead of all; needs teams <= kMaxParts
+  // Take a quarter of a multiprocessor's registers, instead of all. It needs teams <= kMaxParts.
+  bool fits_beside_main = false;
   bool batch_invariant = false;
 };
 

@@ -100,8 +100,9 @@ struct Fp8Rows {
         if (first + kBatchSteps < kSteps) read_codes(first + kBatchSteps);
         cute::warpgroup_arrive();
 #pragma unroll
-        for (int i = 0; i < kBatchSteps; ++i)
+        for (int i = 0; i < kBatchSteps; ++i) {
           Wgmma<__half, kRows>::multiply(scores.values, operands[i], query_step(first + i));
+        }
         cute::warpgroup_commit_batch();
         if (first == kSteps - kStepsAfterTurn) issued();
         if (first + kBatchSteps < kSteps) cute::warpgroup_wait<1>();

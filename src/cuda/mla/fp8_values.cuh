@@ -120,8 +120,9 @@ class Fp8Values {
   __device__ __forceinline__ static Codes read_codes(const Tile& tile, int step) {
     Codes codes;
 #pragma unroll
-    for (int own = 0; own < kOwnKeys; ++own)
+    for (int own = 0; own < kOwnKeys; ++own) {
       codes.of_key[own] = tile.template at<uint2>(key_of(step, own), first_channel());
+    }
     return codes;
   }
 

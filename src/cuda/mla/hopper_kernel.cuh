@@ -174,8 +174,9 @@ class HopperMla {
     if constexpr (Mainloop::kCanFail) scale_log2 = warp_uniform(scale_log2 * warps.factor(params.problem.scale));
     Stage stage;
     const auto admit_keys = [] {
-      if constexpr (!kConfig.has_loaders())
+      if constexpr (!kConfig.has_loaders()) {
         cutlass::arch::NamedBarrier::arrive(kBlockThreads, kQueriesRequestedBarrier);
+      }
     };
     await_inputs();
     if (!segments_.has(0)) admit_keys();

@@ -24,7 +24,7 @@ class ListFeed {
 
   // On `loaded`: each warp, and each lane when its cp.async copies have landed.
   template <class Tile>
-  static constexpr int kArrivals = kWarps*(1 + (Tile::kUsesCpAsync ? kWarpSize : 0));
+  static constexpr int kArrivals = kWarps + (Tile::kUsesCpAsync ? kWarps * kWarpSize : 0);
 
   // Indices are new in every call, so what is read of them before the dependency wait only warms L2.
   static constexpr bool kRechecks = false;
@@ -104,8 +104,9 @@ class ListFeed {
         await_room();
         if (cute::elect_one_sync()) reinterpret_cast<Bits*>(marks.skipped)[warp_] = skipped;
       });
-      if constexpr (Tile::kUsesCpAsync)
+      if constexpr (Tile::kUsesCpAsync) {
         cutlass::arch::cpasync_barrier_arrive_noinc(reinterpret_cast<std::uint64_t*>(&loaded));
+      }
       __syncwarp();
       if (cute::elect_one_sync()) loaded.arrive();
     } else {
@@ -118,9 +119,8 @@ class ListFeed {
     if (first_lane_ < kWarpSize && !ends_segment) return;
     if (ends_segment) {
       enter(segment_ + 1);
-      if (has_more())
-        Rows{params_, unit()}.template prefetch_queries<kLoadingWarps>(late_thread_index() %
-                                                                       (kLoadingWarps * kWarpSize));
+      const unsigned thread = late_thread_index() % (kLoadingWarps * kWarpSize);
+      if (has_more()) Rows{params_, unit()}.template prefetch_queries<kLoadingWarps>(thread);
     }
     look_up();
   }

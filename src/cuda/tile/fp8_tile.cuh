@@ -70,8 +70,9 @@ __device__ __forceinline__ void prefetch_row(const core::PagedCache& cache, KeyP
   const std::byte* row = cache.latent.at(place.page, place.row);
   const int bytes = is_plain ? 2 * cache.latent.width : core::layout_of(cache.format).row_bytes();
 #pragma unroll 1
-  for (int offset = 0; offset < bytes + kLineBytes - 1; offset += kLineBytes)
+  for (int offset = 0; offset < bytes + kLineBytes - 1; offset += kLineBytes) {
     prefetch_line(row + min(offset, bytes - 1));
+  }
   const core::PagedRows& rest = is_plain ? cache.rope : cache.scales;
   if (rest.width > 0 && rest.data) prefetch_line(rest.at(place.page, place.row));
 }
