@@ -6,6 +6,7 @@
 #include <string>
 #include <string_view>
 
+#include "core/attention.h"
 #include "core/problems.h"
 #include "core/sparse.h"
 
@@ -43,5 +44,6 @@ struct Kernel {
 
 using MlaKernel = Kernel<MlaProblem>;
 using SparseMlaKernel = Kernel<SparseMlaProblem>;
+using AttentionKernel = Kernel<AttentionProblem>;
 
 }  // namespace latentia::core

@@ -34,9 +34,14 @@ struct Mask {
   int right = kMaxTokens;       // keys after it
   int sink_tokens = 0;
 
+  // The position on which a query sits. It need not be one of the keys.
+  LATENTIA_HD constexpr int own_key(Sequence sequence, int query) const {
+    return query + (align_top_left ? sequence.keys.begin : sequence.keys.end - sequence.queries);
+  }
+
   LATENTIA_HD constexpr KeySet visible(Sequence sequence, int query) const {
     const Range keys = sequence.keys;
-    const int own = query + (align_top_left ? keys.begin : keys.end - sequence.queries);
+    const int own = own_key(sequence, query);
     const int limit = causal ? smaller(keys.end, own + 1) : keys.end;
     return {.sinks = {keys.begin, smaller(limit, keys.begin + sink_tokens)},
             .window = {larger(keys.begin, own - left), smaller(limit, own + right + 1)}};

@@ -20,6 +20,18 @@ struct Request {
   constexpr bool operator==(const Request&) const = default;
 };
 
+// Request `index` of a problem with a mask, given the keys that its index tensors name and the most that it can have.
+LATENTIA_HD Request request_of(const auto& problem, int index, Range keys, int capacity) {
+  const Indices& offsets = problem.q_offsets;
+  const Range given =
+      offsets ? Range{offsets.saturated(index), offsets.saturated(index + 1)} : Range{0, problem.max_q_len};
+  const int first_token = clamped(given.begin, 0, problem.tokens);
+  const int queries = smaller(clamped(given.end, first_token, problem.tokens) - first_token, problem.max_q_len);
+  const bool valid = keys.begin >= 0 && keys.end >= 0 && keys.end <= capacity && given.begin == first_token &&
+                     given.end == first_token + queries;
+  return {{valid && !keys.empty() ? keys : Range{}, queries}, first_token, valid};
+}
+
 // Dense attention in latent form. A request's rows are numbered token * heads + head.
 // batch * max_q_len * heads fits an int.
 struct MlaProblem {
@@ -42,13 +54,7 @@ struct MlaProblem {
 
   LATENTIA_HD Request request(int index) const {
     const Range keys{kv_starts ? kv_starts.saturated(index) : 0, kv_lengths.saturated(index)};
-    const Range given =
-        q_offsets ? Range{q_offsets.saturated(index), q_offsets.saturated(index + 1)} : Range{0, max_q_len};
-    const int first_token = clamped(given.begin, 0, tokens);
-    const int queries = smaller(clamped(given.end, first_token, tokens) - first_token, max_q_len);
-    const bool valid = keys.begin >= 0 && keys.end >= 0 && keys.end <= page_table.capacity &&
-                       given.begin == first_token && given.end == first_token + queries;
-    return {{valid && !keys.empty() ? keys : Range{}, queries}, first_token, valid};
+    return request_of(*this, index, keys, page_table.capacity);
   }
 
   LATENTIA_HD static int tensor_request(int index) { return index; }

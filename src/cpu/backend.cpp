@@ -152,6 +152,8 @@ std::span<const core::MlaKernel> mla_kernels() { return kKernels<core::MlaProble
 
 std::span<const core::SparseMlaKernel> sparse_mla_kernels() { return kKernels<core::SparseMlaProblem>; }
 
+std::span<const core::AttentionKernel> attention_kernels() { return {}; }
+
 const Routines& widest_routines() {
 #ifdef __x86_64__
   if (kAvx512.present()) return kAvx512.routines();

@@ -12,6 +12,7 @@ core::Device device();
 
 std::span<const core::MlaKernel> mla_kernels();
 std::span<const core::SparseMlaKernel> sparse_mla_kernels();
+std::span<const core::AttentionKernel> attention_kernels();
 
 void merge(const core::MergeProblem& problem);
 void append(const core::SlotCopy& copy);

@@ -14,6 +14,7 @@ set(hopper_sources
 add_library(
   latentia_cuda OBJECT
   ${hopper_sources}
+  attention/kernels.cpp
   cache/slot_copy.cu
   device.cpp
   merge/parts.cu

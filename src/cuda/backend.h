@@ -11,6 +11,7 @@ namespace latentia::gpu {
 
 std::span<const core::MlaKernel> mla_kernels();
 std::span<const core::SparseMlaKernel> sparse_mla_kernels();
+std::span<const core::AttentionKernel> attention_kernels();
 
 // These take any alignment that the element type allows.
 void merge(const core::MergeProblem& problem, void* stream);

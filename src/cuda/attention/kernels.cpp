@@ -1,0 +1,7 @@
+#include "cuda/backend.h"
+
+namespace latentia::gpu {
+
+std::span<const core::AttentionKernel> attention_kernels() { return {}; }
+
+}  // namespace latentia::gpu
