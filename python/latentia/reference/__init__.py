@@ -7,7 +7,9 @@ Everything here follows from the definitions and uses nothing else of the librar
 """
 
 from ._dense import expect_merge, expect_mla, merge, mla, visible_keys
+from ._dropout import dropout_keeps
 from ._formats import Cache, decode, encode
+from ._multi_head import attention, expect_attention
 from ._sparse import expect_sparse_mla, sparse_mla
 from ._tolerance import Comparison, Expected
 
@@ -15,8 +17,11 @@ __all__ = [
     "Cache",
     "Comparison",
     "Expected",
+    "attention",
     "decode",
+    "dropout_keeps",
     "encode",
+    "expect_attention",
     "expect_merge",
     "expect_mla",
     "expect_sparse_mla",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -44,23 +45,32 @@ def attend(
     arithmetic: Arithmetic,
     queries: Array,
     keys: Array,
-    value_width: int,
+    values: Array,
     *,
     scale: float,
     sink_logits: Array | None,
     lse_includes_sink: bool,
     visible: Array | bool = True,
+    change_logits: Callable[[Array], Array] | None = None,
+    weight_gains: Array | None = None,
 ) -> tuple[Array, Array, Array]:
-    """The output, LSE and largest logit of `queries[..., heads, row]`. A key's first channels are its value."""
-    keys = arithmetic.widen(keys)
-    products = _product(arithmetic.widen(queries), keys.T)
-    logits = np.where(visible, arithmetic.round(products * float(scale)), -np.inf)
+    """The output, LSE and largest logit of `queries[..., heads, width]` over `keys[keys, width]`.
+
+    Queries, keys and values may all have a first dimension more, of KV heads. Keys and values are already widened.
+    """
+    logits = _product(arithmetic.widen(queries), keys.mT) * float(scale)
+    if change_logits is not None:
+        logits = change_logits(logits)
+    logits = np.where(visible, arithmetic.round(logits), -np.inf)
     weights, lse = softmax(logits, sink_logits, lse_includes_sink)
-    out = arithmetic.round(_product(arithmetic.round(weights), keys[:, :value_width]))
+    if weight_gains is not None:
+        weights *= weight_gains
+    out = arithmetic.round(_product(arithmetic.round(weights), values))
     return out, lse, logits.max(axis=-1, initial=-np.inf)
 
 
 def _product(rows: Array, matrix: Array) -> Array:
-    """`rows[..., k] @ matrix[k, n]` as one matrix product, which is far quicker than one per token."""
-    product: Array = rows.reshape(math.prod(rows.shape[:-1]), len(matrix)) @ matrix
-    return product.reshape(*rows.shape[:-1], matrix.shape[1])
+    """`rows[..., k] @ matrix[k, n]` as one product for each KV head, which is far quicker than one per token."""
+    *kv_heads, depth, columns = matrix.shape
+    product: Array = rows.reshape(*kv_heads, math.prod(rows.shape[len(kv_heads) : -1]), depth) @ matrix
+    return product.reshape(*rows.shape[:-1], columns)

@@ -15,6 +15,16 @@ from ._tolerance import Expected
 Window = int | tuple[int | None, int | None] | None
 
 
+def own_keys(queries: int, length: int, start: int, align: str) -> Array:
+    """The position of the key on which each query sits."""
+    return np.arange(queries) + {"top_left": start, "bottom_right": length - queries}[align]
+
+
+def request_tokens(batch: int, q_offsets: Array | None) -> Sequence[int | slice]:
+    """For each request, the index of its tokens in the queries."""
+    return range(batch) if q_offsets is None else [slice(begin, end) for begin, end in itertools.pairwise(q_offsets)]
+
+
 def visible_keys(
     queries: int,
     length: int,
@@ -27,7 +37,7 @@ def visible_keys(
 ) -> Array:
     """The mask of one request, `[queries, length]`: true where the query sees the key at that position."""
     key = np.arange(length)[None, :]
-    own = np.arange(queries)[:, None] + {"top_left": start, "bottom_right": length - queries}[align]
+    own = own_keys(queries, length, start, align)[:, None]
     left, right = (window - 1, 0) if isinstance(window, int) else window or (None, None)
     visible = np.ones((queries, length), bool)
     if left is not None and left >= 0:
@@ -71,11 +81,7 @@ def mla(
     page_size = latent_pages.shape[1]
     out = np.zeros(q_latent.shape)
     lse = np.full(q_latent.shape[:-1], -np.inf)
-    requests: Sequence[int | slice] = range(len(kv_lengths))
-    if q_offsets is not None:
-        requests = [slice(begin, end) for begin, end in itertools.pairwise(q_offsets)]
-
-    for request, tokens in enumerate(requests):
+    for request, tokens in enumerate(request_tokens(len(kv_lengths), q_offsets)):
         queries = len(q_latent[tokens])
         if max_q_len is not None and queries > max_q_len:
             raise ValueError(f"max_q_len is {max_q_len}, but request {request} has {queries} query tokens")
@@ -91,11 +97,12 @@ def mla(
         # Keys that no query sees are never read: they may hold NaN, or have no page.
         positions = np.flatnonzero(visible.any(axis=0))
         slots = page_table[request, positions // page_size], positions % page_size
+        keys = arithmetic.widen(joined(latent_pages[slots], None if rope_pages is None else rope_pages[slots]))
         out[tokens], lse[tokens], _ = attend(
             arithmetic,
             joined(q_latent[tokens], None if q_rope is None else q_rope[tokens]),
-            joined(latent_pages[slots], None if rope_pages is None else rope_pages[slots]),
-            q_latent.shape[-1],
+            keys,
+            keys[:, : q_latent.shape[-1]],
             scale=scale,
             sink_logits=sink_logits,
             lse_includes_sink=lse_includes_sink,

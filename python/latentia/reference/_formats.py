@@ -31,6 +31,12 @@ class Cache(NamedTuple):
     scale: Scale = None
 
 
+def code_values(codes: Array) -> Array:
+    """The float64 values of e4m3 codes, which are float8_e4m3fn or bytes."""
+    values: Array = _VALUE_OF_CODE[codes.view(np.uint8)]
+    return values
+
+
 def _fields(format: str, data: Array) -> tuple[Array, Array, Array]:
     """Views of the bytes of the codes, the scales and the rotary values, each `[pages, page_size, bytes]`."""
     pages, page_size, row = data.shape
@@ -91,4 +97,4 @@ def decode(format: str, data: Array, scale: Scale = None, slots: Array | None = 
         scales = np.asarray(1 if scale is None else scale, np.float32)
         scales = scales.reshape(1) if scales.size == 1 else scales.reshape(pages, page_size, -1)[places]
     factors = np.repeat(scales.astype(np.float64), codes.shape[-1] // scales.shape[-1], axis=-1)
-    return _VALUE_OF_CODE[codes] * factors, rope_bytes.view(ml_dtypes.bfloat16).astype(np.float64)
+    return code_values(codes) * factors, rope_bytes.view(ml_dtypes.bfloat16).astype(np.float64)

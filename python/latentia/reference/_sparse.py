@@ -86,11 +86,12 @@ class _Problem:
         rows = self._queries.shape[:-1]
         out, lse, max_logits = np.empty((*rows, self._value_width)), np.empty(rows), np.empty(rows)
         for token, selected in self._keys_of.items():
+            selected_keys = keys[selected]
             out[token], lse[token], max_logits[token] = attend(
                 arithmetic,
                 self._queries[token],
-                keys[selected],
-                self._value_width,
+                selected_keys,
+                selected_keys[:, : self._value_width],
                 scale=self._scale,
                 sink_logits=self._sink_logits,
                 lse_includes_sink=self._lse_includes_sink,
