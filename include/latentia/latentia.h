@@ -2,10 +2,13 @@
 // cudaStream_t. Every function is thread-safe and throws latentia::Error before it writes anything.
 #pragma once
 
+#include "latentia/attention.h"
 #include "latentia/cache.h"
 #include "latentia/error.h"
 #include "latentia/inventory.h"
+#include "latentia/kv_cache.h"
 #include "latentia/merge.h"
 #include "latentia/mla.h"
+#include "latentia/options.h"
 #include "latentia/results.h"
 #include "latentia/sparse_mla.h"

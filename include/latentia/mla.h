@@ -3,13 +3,13 @@
 
 #include <dlpack/dlpack.h>
 
-#include <cstddef>
 #include <cstdint>
 #include <optional>
 #include <string_view>
 
 #include "latentia/cache.h"
 #include "latentia/export.h"
+#include "latentia/options.h"
 #include "latentia/results.h"
 
 namespace latentia {
@@ -25,22 +25,7 @@ struct MlaInputs {
   const DLTensor* q_offsets = nullptr;   // optional [batch + 1]: where each request's packed queries start
 };
 
-// How many keys a query sees on each side of its own. A negative side is unbounded.
-struct Window {
-  std::int64_t left = -1;
-  std::int64_t right = -1;
-};
-
-enum class Align : std::uint8_t {
-  kBottomRight,  // the last query sits on the last key
-  kTopLeft,      // the first query sits on the first key
-};
-
-// The host's choices for a call. It depends on shapes and options, never on lengths or pages.
-struct MlaPlan {
-  std::string_view kernel;
-  std::size_t workspace_bytes = 0;
-};
+using MlaPlan = Plan;
 
 struct MlaOptions {
   double scale = 0;  // required: it follows the model, not the width of the cache
@@ -53,13 +38,13 @@ struct MlaOptions {
   bool batch_invariant = false;                // a request gets the same bits in any batch, given its kv_starts
   std::optional<std::string_view> kernel = {};
   std::optional<std::int64_t> splits = {};  // forces the number of key splits, for tests and tuning
-  const MlaPlan* plan = nullptr;
-  const DLTensor* workspace = nullptr;  // uint8 [at least MlaPlan::workspace_bytes]; without it the call allocates
+  const Plan* plan = nullptr;
+  const DLTensor* workspace = nullptr;  // uint8 [at least Plan::workspace_bytes]; without it the call allocates
   void* stream = nullptr;
 };
 
 // Reads no tensor's values. The results may be left out: they are then taken as contiguous, in the query's dtype.
-LATENTIA_API MlaPlan plan_mla(const MlaInputs& inputs, const Results& results, const MlaOptions& options);
+LATENTIA_API Plan plan_mla(const MlaInputs& inputs, const Results& results, const MlaOptions& options);
 
 LATENTIA_API void mla(const MlaInputs& inputs, const Results& results, const MlaOptions& options);
 

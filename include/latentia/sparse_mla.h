@@ -41,14 +41,14 @@ struct SparseMlaOptions {
   bool batch_invariant = false;
   std::optional<std::string_view> kernel = {};
   std::optional<std::int64_t> splits = {};
-  const MlaPlan* plan = nullptr;
+  const Plan* plan = nullptr;
   const DLTensor* workspace = nullptr;
   void* stream = nullptr;
 };
 
 // Reads no tensor's values. The results may be left out: they are then taken as contiguous, in the query's dtype.
-LATENTIA_API MlaPlan plan_sparse_mla(const SparseMlaInputs& inputs, const Results& results,
-                                     const SparseMlaOptions& options);
+LATENTIA_API Plan plan_sparse_mla(const SparseMlaInputs& inputs, const Results& results,
+                                  const SparseMlaOptions& options);
 
 // The output is latent_dim wide, except for fp8_584, whose rotary values follow the latent ones in it.
 LATENTIA_API void sparse_mla(const SparseMlaInputs& inputs, const Results& results, const SparseMlaOptions& options);

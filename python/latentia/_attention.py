@@ -1,112 +1,121 @@
-"""What the attention operators share: the way from their arguments to a compiled function, and plans."""
+"""Multi-head, grouped-query and multi-query attention, over contiguous, packed or paged keys and values."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, TypeAlias
+from numbers import Integral
+from typing import Any
 
-from latentia._call import Call, result_dtype
-from latentia._frameworks import DIRECT_TYPE, Tensor, contiguous_like
-from latentia._native import rows_from
+from latentia._call import Call, stream_handle
+from latentia._frameworks import Tensor
+from latentia._native import library
+from latentia._operator import Arguments, Operator, Plan, kernel_of, with_defaults
+from latentia._options import Window, is_top_left, number_or_tensor, window_sides
 
-# A call's arguments in the order of src/bindings/signatures.cpp. One flat tuple is the cheapest thing to pass there.
-Arguments: TypeAlias = tuple[Any, ...]
-# The name of each argument that may be a tensor, and None for any other that comes before one.
-TensorNames: TypeAlias = tuple[str | None, ...]
-
-# Every operator starts with these tensors, then the stream, the plan and five more options.
-_SHARED = ("out", "q_latent", "q_rope", "sink_logits", "workspace", "lse", "q_offsets", *[None] * 7)
-_OUT, _Q_LATENT, _LSE, _STREAM = 0, 1, 5, 7
-_WRITTEN = frozenset(("out", "workspace", "lse", "max_logits"))
+_OPERATOR = Operator(
+    library.attention,
+    library.plan_attention,
+    ("q", "k"),
+    ("v", "k_scale", "v_scale", "page_table", "kv_lengths", "kv_starts", "kv_offsets", "alibi_slopes", "bias"),
+)
 
 
-@dataclass(frozen=True, slots=True)
-class MlaPlan:
-    """The host's choices for a call. They depend on shapes and options, never on lengths, pages or indices."""
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    scale: float | None = None,
+    causal: bool = False,
+    align: str = "bottom_right",
+    window: Window = None,
+    sink_tokens: int = 0,
+    sink_logits: Tensor = None,
+    lse_includes_sink: bool = True,
+    page_table: Tensor = None,
+    kv_lengths: Tensor = None,
+    kv_starts: Tensor = None,
+    kv_offsets: Tensor = None,
+    q_offsets: Tensor = None,
+    max_q_len: int | None = None,
+    softcap: float | None = None,
+    alibi_slopes: Tensor = None,
+    bias: Tensor = None,
+    dropout: float = 0.0,
+    dropout_seed: int | None = None,
+    dropout_offset: int = 0,
+    k_scale: float | Tensor = None,
+    v_scale: float | Tensor = None,
+    out: Tensor = None,
+    lse: Tensor = None,
+    out_dtype: Any = None,
+    workspace: Tensor = None,
+    plan: Plan | None = None,
+    stream: Any = None,
+    batch_invariant: bool = False,
+    kernel: str | None = None,
+    splits: int | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Attends from queries to each request's keys and values, and returns `(out, lse)`.
 
-    kernel: str
-    workspace_bytes: int
-
-
-class Operator:
-    """A compiled function, the one that plans it, and the arguments that follow the shared ones."""
-
-    __slots__ = ("_names", "_native_plan", "_native_run")
-
-    def __init__(self, run: Callable[..., Tensor], plan: Callable[..., None], own: TensorNames) -> None:
-        self._native_run, self._native_plan, self._names = run, plan, _SHARED + own
-
-    def run(
-        self, arguments: Arguments, width: int | None, out_dtype: Any, stream: Any, may_be_direct: bool
-    ) -> tuple[Tensor, Tensor]:
-        """`width` is the output's, where that may not be the query's."""
-        out, q_latent, q_rope, sink_logits, workspace, lse = arguments[:6]
-        # Plain PyTorch tensors go straight to the library, which allocates lse and workspace on PyTorch's stream.
-        if (
-            may_be_direct
-            and type(q_latent) is DIRECT_TYPE
-            and out_dtype is None
-            and (stream is None or not (out is None or lse is None or workspace is None))
-            and not (q_latent.requires_grad or getattr(q_rope, "requires_grad", False))
-            and (sink_logits is None or not getattr(sink_logits, "requires_grad", False))
-            and (out is None or (type(out) is DIRECT_TYPE and not out.requires_grad))
-            and (lse is None or (type(lse) is DIRECT_TYPE and not lse.requires_grad))
-            and (workspace is None or type(workspace) is DIRECT_TYPE)
-        ):
-            if out is None:
-                out = contiguous_like(q_latent, width)
-                arguments = (out,) + arguments[1:]  # noqa: RUF005 (unpacking would build a list first)
-            try:
-                new_lse = self._native_run(*arguments)
-                return out, new_lse if lse is None else lse
-            except BufferError:
-                pass  # an input of another framework needs converting; nothing has run yet
-            except RuntimeError:
-                self._converted(Call("q_latent", q_latent, None), arguments)  # names a tensor that PyTorch won't lend
-                raise
-
-        with Call("q_latent", q_latent, stream) as call:
-            native = self._converted(call, arguments)
-            dtype = result_dtype(native[_Q_LATENT], native[_OUT], out_dtype)
-            if out is None or lse is None:
-                self._native_plan(None, *native)  # check first, then allocate
-                shape = _out_shape(native[_Q_LATENT], width)
-                out, native[_OUT] = call.result("out", out, shape, dtype)
-                lse, native[_LSE] = call.result("lse", lse, shape[:-1], "float32")
-            self._native_run(*native)
-        return out, lse
-
-    def plan(self, arguments: Arguments, width: int | None, out_dtype: Any, stream: Any) -> MlaPlan:
-        call = Call("q_latent", arguments[_Q_LATENT], stream)
-        native = self._converted(call, arguments)
-        dtype = result_dtype(native[_Q_LATENT], native[_OUT], out_dtype)
-        if native[_OUT] is None and out_dtype is not None:
-            _, native[_OUT] = call.result("out", None, _out_shape(native[_Q_LATENT], width), dtype)
-        [(kernel, workspace_bytes)] = rows_from(self._native_plan, *native)
-        return MlaPlan(kernel, workspace_bytes)
-
-    def _converted(self, call: Call, arguments: Arguments) -> list[Any]:
-        native = list(arguments)
-        for index, (name, value) in enumerate(zip(self._names, arguments, strict=False)):
-            if name is not None and not (type(value) is float and name.endswith("cache.scale")):
-                native[index] = call.write(name, value) if name in _WRITTEN else call.read(name, value)
-        native[_STREAM] = call.stream
-        return native
+    `q` is `[B, S, H, D]`, or `[T, H, D]` with `q_offsets[B + 1]` and `max_q_len`. `k` and `v` are `[B, N, H_kv, D]`,
+    `[N, H_kv, D]` with `kv_offsets[B + 1]`, or `[pages, page_size, H_kv, D]` with `page_table` and `kv_lengths`.
+    `out` is shaped like `q` with the width of `v`, and `lse` is fp32 without the last dimension.
+    docs/attention.md describes every option.
+    """
+    arguments = _arguments(
+        q, k, v, scale, causal, align, window, sink_tokens, sink_logits, lse_includes_sink, page_table, kv_lengths,
+        kv_starts, kv_offsets, q_offsets, max_q_len, softcap, alibi_slopes, bias, dropout, dropout_seed, dropout_offset,
+        k_scale, v_scale, out, lse, workspace, plan, stream, batch_invariant, kernel, splits,
+    )  # fmt: skip
+    needs_grad = getattr(v, "requires_grad", False)
+    if not (alibi_slopes is None and bias is None and k_scale is None and v_scale is None):
+        needs_grad |= any(getattr(each, "requires_grad", False) for each in (alibi_slopes, bias, k_scale, v_scale))
+    return _OPERATOR.run(arguments, _width_of(v) if out is None else None, out_dtype, stream, not needs_grad)
 
 
-def with_defaults(operator: Callable[..., Any], given: dict[str, Any]) -> dict[str, Any]:
-    """Every option of an operator, from those that were given to plan it."""
-    defaults = {"scale": None} | (operator.__kwdefaults__ or {})
-    if unknown := given.keys() - defaults.keys():
-        raise TypeError(f"plan_{operator.__name__}() got an unexpected keyword argument {unknown.pop()!r}")
-    return defaults | given
+def plan_attention(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Plan:
+    """Checks the arguments of `attention` and returns its choice of kernel and its workspace size. Reads no values."""
+    options = with_defaults(attention, options)
+    out_dtype = options.pop("out_dtype")
+    return _OPERATOR.plan(_arguments(q, k, v, **options), _width_of(v), out_dtype, options["stream"])
 
 
-def kernel_of(plan: MlaPlan) -> str:
-    if not isinstance(plan, MlaPlan):
-        raise TypeError(f"plan is of type {type(plan).__name__}; it must come from plan_mla or plan_sparse_mla")
-    return plan.kernel
+def _width_of(v: Tensor) -> int | None:
+    try:
+        shape = v.shape
+    except AttributeError:  # DLPack does not ask for one
+        shape = Call("v", v, None).read("v", v).shape
+    return shape[-1] if len(shape) > 0 else None
 
 
-def _out_shape(query: Tensor, width: int | None) -> tuple[int, ...]:
-    shape = tuple(query.shape)
-    return shape if width is None else (*shape[:-1], width)
+def _arguments(
+    q: Tensor, k: Tensor, v: Tensor, scale: float | None, causal: bool, align: str, window: Window, sink_tokens: int,
+    sink_logits: Tensor, lse_includes_sink: bool, page_table: Tensor, kv_lengths: Tensor, kv_starts: Tensor,
+    kv_offsets: Tensor, q_offsets: Tensor, max_q_len: int | None, softcap: float | None, alibi_slopes: Tensor,
+    bias: Tensor, dropout: float, dropout_seed: int | None, dropout_offset: int, k_scale: Any, v_scale: Any,
+    out: Tensor, lse: Tensor, workspace: Tensor, plan: Plan | None, stream: Any, batch_invariant: bool,
+    kernel: str | None, splits: int | None,
+) -> Arguments:  # fmt: skip
+    top_left = align != "bottom_right" and is_top_left(align)
+    left, right = (None, None) if window is None else window_sides(window)
+    if k_scale is not None or v_scale is not None:
+        k_scale, v_scale = number_or_tensor("k_scale", k_scale), number_or_tensor("v_scale", v_scale)
+    if dropout_seed is not None:
+        dropout_seed = _signed("dropout_seed", dropout_seed)
+    if dropout_offset != 0:
+        dropout_offset = _signed("dropout_offset", dropout_offset)
+    return (
+        out, q, k, sink_logits, workspace, lse, q_offsets,
+        None if stream is None else stream_handle(stream), None if plan is None else kernel_of(plan),
+        scale, lse_includes_sink, batch_invariant, kernel, splits,
+        v, k_scale, v_scale, page_table, kv_lengths, kv_starts, kv_offsets, alibi_slopes, bias,
+        max_q_len, causal, left, right, sink_tokens, top_left, softcap, dropout, dropout_seed, dropout_offset,
+    )  # fmt: skip
+
+
+def _signed(name: str, value: Any) -> int:
+    """The int64 with the bits of a uint64, as the library is only passed signed integers."""
+    if isinstance(value, bool) or not isinstance(value, Integral):
+        raise TypeError(f"{name} is {value!r}; it must be an integer")
+    bits = int(value)
+    if not 0 <= bits < 1 << 64:
+        raise ValueError(f"{name} is {bits}; it must be from 0 to 2**64 - 1")
+    return bits - (bits >> 63 << 64)

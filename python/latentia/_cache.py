@@ -1,11 +1,12 @@
 """The paged cache of latent attention."""
 
-from numbers import Integral, Real
+from numbers import Integral
 from typing import Any, NamedTuple, Self
 
 from latentia._call import DTYPE_OF_FORMAT, Call, dtype_name
 from latentia._frameworks import Tensor, framework_of
 from latentia._native import library, rows_from
+from latentia._options import number_or_tensor
 
 # A cache goes to the compiled library as its format's code, its rope_dim and these tensors.
 CACHE_ARGUMENTS = (None, None, "cache.data", "cache.rope", "cache.scale")
@@ -75,7 +76,7 @@ class LatentCache:
         fp8 = _fp8_format(format)
         self._format_code = _PLAIN_CODE if fp8 is None else fp8.code
         self.data, self.rope = data, rope
-        self.scale = _checked_scale(scale)
+        self.scale = number_or_tensor("scale", scale)
         memory = self._memory(Call("cache.data", data, None))
         [description] = rows_from(library.describe_cache, self._format_code, rope_dim, *memory)
         self.format, self.pages, self.page_size, self.latent_dim, self.rope_dim, self.value_dim = description[:-1]
@@ -176,14 +177,6 @@ def _fp8_format(format: str | None) -> _Fp8Format | None:
     if not isinstance(format, str) or format not in _FORMATS:
         raise ValueError(f"format is {format!r}; it must be None or one of {', '.join(_FORMATS)}")
     return _FP8_FORMATS.get(format)
-
-
-def _checked_scale(scale: Any) -> Any:
-    if scale is None or hasattr(scale, "__dlpack__"):
-        return scale
-    if not isinstance(scale, Real) or isinstance(scale, bool):
-        raise TypeError(f"scale is {scale!r}; it must be None, a number or a tensor")
-    return float(scale)
 
 
 def _check_scale_block(scale_block: int, format: str | None, scale: Any) -> None:

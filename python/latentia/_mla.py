@@ -1,17 +1,17 @@
 """Dense multi-head latent attention over a paged cache."""
 
-from numbers import Integral
-from typing import Any, TypeAlias
+from typing import Any
 
-from latentia._attention import Arguments, MlaPlan, Operator, kernel_of, with_defaults
 from latentia._cache import CACHE_ARGUMENTS, LatentCache, not_a_cache
 from latentia._call import stream_handle
 from latentia._frameworks import Tensor
 from latentia._native import library
+from latentia._operator import Arguments, Operator, Plan, kernel_of, with_defaults
+from latentia._options import Window, is_top_left, window_sides
 
-Window: TypeAlias = int | tuple[int | None, int | None] | None
-
-_OPERATOR = Operator(library.mla, library.plan_mla, (*CACHE_ARGUMENTS, "page_table", "kv_lengths", "kv_starts"))
+_OPERATOR = Operator(
+    library.mla, library.plan_mla, ("q_latent", "q_rope"), (*CACHE_ARGUMENTS, "page_table", "kv_lengths", "kv_starts")
+)
 
 
 def mla(
@@ -35,7 +35,7 @@ def mla(
     lse: Tensor = None,
     out_dtype: Any = None,
     workspace: Tensor = None,
-    plan: MlaPlan | None = None,
+    plan: Plan | None = None,
     stream: Any = None,
     batch_invariant: bool = False,
     kernel: str | None = None,
@@ -58,7 +58,7 @@ def mla(
 
 def plan_mla(
     q_latent: Tensor, q_rope: Tensor, cache: LatentCache, page_table: Tensor, kv_lengths: Tensor, **options: Any
-) -> MlaPlan:
+) -> Plan:
     """Checks the arguments of `mla` and returns its choice of kernel and its workspace size. It reads no values."""
     options = with_defaults(mla, options)
     out_dtype = options.pop("out_dtype")
@@ -70,14 +70,12 @@ def _arguments(
     q_latent: Tensor, q_rope: Tensor, cache: LatentCache, page_table: Tensor, kv_lengths: Tensor, scale: float,
     causal: bool, window: Window, sink_tokens: int, sink_logits: Tensor, lse_includes_sink: bool, align: str,
     kv_starts: Tensor, q_offsets: Tensor, max_q_len: int | None, out: Tensor, lse: Tensor, workspace: Tensor,
-    plan: MlaPlan | None, stream: Any, batch_invariant: bool, kernel: str | None, splits: int | None,
+    plan: Plan | None, stream: Any, batch_invariant: bool, kernel: str | None, splits: int | None,
 ) -> Arguments:  # fmt: skip
     if not isinstance(cache, LatentCache):
         raise not_a_cache("cache", cache)
-    top_left = align != "bottom_right"
-    if top_left and align != "top_left":
-        raise ValueError(f"align is {align!r}; it must be 'bottom_right' or 'top_left'")
-    left, right = (None, None) if window is None else _window_sides(window)
+    top_left = align != "bottom_right" and is_top_left(align)
+    left, right = (None, None) if window is None else window_sides(window)
     return (
         out, q_latent, q_rope, sink_logits, workspace, lse, q_offsets,
         None if stream is None else stream_handle(stream), None if plan is None else kernel_of(plan),
@@ -85,15 +83,3 @@ def _arguments(
         cache._format_code, cache.rope_dim, cache.data, cache.rope, cache.scale, page_table, kv_lengths, kv_starts,
         max_q_len, causal, left, right, sink_tokens, top_left,
     )  # fmt: skip
-
-
-def _window_sides(window: Any) -> tuple[int | None, int | None]:
-    if isinstance(window, tuple | list):
-        if len(window) != 2:
-            raise ValueError(f"window is {window!r}; a two-sided window must be (left, right)")
-        return window[0], window[1]
-    if type(window) is not int and (isinstance(window, bool) or not isinstance(window, Integral)):
-        raise TypeError(f"window is {window!r}; it must be None, an integer or (left, right)")
-    if window < 1:
-        raise ValueError(f"window is {window}; it must be at least 1, as it counts the query's own key")
-    return int(window) - 1, 0

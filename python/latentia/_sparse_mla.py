@@ -2,17 +2,19 @@
 
 from typing import Any, TypeAlias
 
-from latentia._attention import Arguments, MlaPlan, Operator, kernel_of, with_defaults
 from latentia._cache import CACHE_ARGUMENTS, LatentCache, not_a_cache
 from latentia._call import stream_handle
 from latentia._frameworks import DIRECT_TYPE, Tensor
 from latentia._native import library
+from latentia._operator import Arguments, Operator, Plan, kernel_of, with_defaults
 
 Extra: TypeAlias = tuple[LatentCache, Tensor, Tensor] | tuple[LatentCache, Tensor, Tensor, Tensor] | None
 
 _LIST = (*CACHE_ARGUMENTS, "indices", "counts", "page_table")
 _EXTRA_LIST = tuple(name and f"extra.{name}" for name in _LIST)
-_OPERATOR = Operator(library.sparse_mla, library.plan_sparse_mla, ("max_logits", None, *_LIST, *_EXTRA_LIST))
+_OPERATOR = Operator(
+    library.sparse_mla, library.plan_sparse_mla, ("q_latent", "q_rope"), ("max_logits", None, *_LIST, *_EXTRA_LIST)
+)
 
 
 def sparse_mla(
@@ -34,7 +36,7 @@ def sparse_mla(
     max_logits: Tensor = None,
     out_dtype: Any = None,
     workspace: Tensor = None,
-    plan: MlaPlan | None = None,
+    plan: Plan | None = None,
     stream: Any = None,
     batch_invariant: bool = False,
     kernel: str | None = None,
@@ -55,7 +57,7 @@ def sparse_mla(
     return _OPERATOR.run(arguments, _out_width(cache), out_dtype, stream, may_be_direct)
 
 
-def plan_sparse_mla(q_latent: Tensor, q_rope: Tensor, cache: LatentCache, indices: Tensor, **options: Any) -> MlaPlan:
+def plan_sparse_mla(q_latent: Tensor, q_rope: Tensor, cache: LatentCache, indices: Tensor, **options: Any) -> Plan:
     """Checks the arguments of `sparse_mla` and returns its choice of kernel and its workspace size. Reads no values."""
     options = with_defaults(sparse_mla, options)
     out_dtype = options.pop("out_dtype")
@@ -70,7 +72,7 @@ def _out_width(cache: LatentCache) -> int | None:
 def _arguments(
     q_latent: Tensor, q_rope: Tensor, cache: LatentCache, indices: Tensor, scale: float, counts: Tensor, extra: Extra,
     sink_logits: Tensor, lse_includes_sink: bool, page_table: Tensor, q_offsets: Tensor, max_q_len: int | None,
-    out: Tensor, lse: Tensor, max_logits: Tensor, workspace: Tensor, plan: MlaPlan | None, stream: Any,
+    out: Tensor, lse: Tensor, max_logits: Tensor, workspace: Tensor, plan: Plan | None, stream: Any,
     batch_invariant: bool, kernel: str | None, splits: int | None,
 ) -> Arguments:  # fmt: skip
     if not isinstance(cache, LatentCache):

@@ -54,6 +54,9 @@ class Arguments {
   double number(const char* name) {
     return next_is(kTVMFFIInt) ? static_cast<double>(integer(name)) : take(kTVMFFIFloat, name, "a number").v_float64;
   }
+  std::optional<double> optional_number(const char* name) {
+    return skip_none() ? std::nullopt : std::optional(number(name));
+  }
 
   std::optional<std::string_view> optional_text(const char* name);
   TVMFFIObjectHandle function(const char* name) { return take(kTVMFFIFunction, name, "callable").v_obj; }

@@ -22,7 +22,7 @@ void* read_stream(Arguments& arguments, const DLTensor* first) {
 template <class Signature>
 TVMFFIAny attend(Arguments& arguments) {
   Signature given(arguments);
-  const DLTensor& query = *given.inputs.q_latent;
+  const DLTensor& query = *given.query;
   OwnedTensor lse;
   if (given.results.lse == nullptr) {
     lse = allocate_lse(query);
@@ -42,8 +42,7 @@ template <class Signature>
 TVMFFIAny plan(Arguments& arguments) {
   TVMFFIObjectHandle receiver = arguments.skip_none() ? nullptr : arguments.function("receiver");
   const Signature given(arguments);
-  const MlaPlan plan =
-      runtime::checked_call(runtime::Purpose::kPlan, given.inputs, given.results, given.options).plan();
+  const Plan plan = runtime::checked_call(runtime::Purpose::kPlan, given.inputs, given.results, given.options).plan();
   if (receiver != nullptr) emit_row(receiver, {plan.kernel}, {static_cast<std::int64_t>(plan.workspace_bytes)});
   return kNone;
 }
@@ -52,6 +51,8 @@ constexpr auto mla = attend<MlaSignature>;
 constexpr auto plan_mla = plan<MlaSignature>;
 constexpr auto sparse_mla = attend<SparseMlaSignature>;
 constexpr auto plan_sparse_mla = plan<SparseMlaSignature>;
+constexpr auto attention = attend<AttentionSignature>;
+constexpr auto plan_attention = plan<AttentionSignature>;
 
 TVMFFIAny merge(Arguments& arguments) {
   const Results results{.out = arguments.tensor("out"), .lse = arguments.tensor("lse")};
@@ -162,6 +163,8 @@ LATENTIA_EXPORT(mla)
 LATENTIA_EXPORT(plan_mla)
 LATENTIA_EXPORT(sparse_mla)
 LATENTIA_EXPORT(plan_sparse_mla)
+LATENTIA_EXPORT(attention)
+LATENTIA_EXPORT(plan_attention)
 LATENTIA_EXPORT(merge)
 LATENTIA_EXPORT(describe_cache)
 LATENTIA_EXPORT(append)

@@ -5,17 +5,55 @@
 namespace latentia::bindings {
 namespace {
 
-void read_own(Arguments& arguments, MlaInputs& inputs, MlaOptions& options) {
-  inputs.cache = read_cache(arguments);
-  inputs.page_table = arguments.tensor("page_table");
-  inputs.kv_lengths = arguments.tensor("kv_lengths");
-  inputs.kv_starts = arguments.optional_tensor("kv_starts");
+// An operator's first two tensors. Returns its query.
+const DLTensor* read_leading(Arguments& arguments, auto& inputs) {
+  inputs.q_latent = arguments.tensor("q_latent");
+  inputs.q_rope = arguments.optional_tensor("q_rope");
+  return inputs.q_latent;
+}
+
+const DLTensor* read_leading(Arguments& arguments, AttentionInputs& inputs) {
+  inputs.q = arguments.tensor("q");
+  inputs.cache.k = arguments.tensor("k");
+  return inputs.q;
+}
+
+void read_scale(Arguments& arguments, double& scale) { scale = arguments.number("scale"); }
+void read_scale(Arguments& arguments, std::optional<double>& scale) { scale = arguments.optional_number("scale"); }
+
+void read_mask(Arguments& arguments, auto& options) {
   options.max_q_len = arguments.optional_integer("max_q_len");
   options.causal = arguments.flag("causal");
   options.window = {.left = arguments.optional_integer("window's left side").value_or(-1),
                     .right = arguments.optional_integer("window's right side").value_or(-1)};
   options.sink_tokens = arguments.integer("sink_tokens");
   options.align = arguments.flag("align") ? Align::kTopLeft : Align::kBottomRight;
+}
+
+void read_own(Arguments& arguments, MlaInputs& inputs, MlaOptions& options) {
+  inputs.cache = read_cache(arguments);
+  inputs.page_table = arguments.tensor("page_table");
+  inputs.kv_lengths = arguments.tensor("kv_lengths");
+  inputs.kv_starts = arguments.optional_tensor("kv_starts");
+  read_mask(arguments, options);
+}
+
+void read_own(Arguments& arguments, AttentionInputs& inputs, AttentionOptions& options) {
+  inputs.cache.v = arguments.tensor("v");
+  inputs.cache.k_scale = read_kv_scale(arguments, "k_scale");
+  inputs.cache.v_scale = read_kv_scale(arguments, "v_scale");
+  inputs.page_table = arguments.optional_tensor("page_table");
+  inputs.kv_lengths = arguments.optional_tensor("kv_lengths");
+  inputs.kv_starts = arguments.optional_tensor("kv_starts");
+  inputs.kv_offsets = arguments.optional_tensor("kv_offsets");
+  options.alibi_slopes = arguments.optional_tensor("alibi_slopes");
+  options.bias = arguments.optional_tensor("bias");
+  read_mask(arguments, options);
+  options.softcap = arguments.optional_number("softcap");
+  options.dropout.probability = arguments.number("dropout");
+  // These two arrive as the signed integers with their bits.
+  options.dropout.seed = arguments.optional_integer("dropout_seed");
+  options.dropout.offset = arguments.integer("dropout_offset");
 }
 
 SparseKeys read_keys(Arguments& arguments, const char* indices, const char* counts, const char* page_table) {
@@ -34,36 +72,38 @@ void read_own(Arguments& arguments, SparseMlaInputs& inputs, SparseMlaOptions& o
 
 }  // namespace
 
+KvScale read_kv_scale(Arguments& arguments, const char* name) {
+  if (arguments.next_is_tensor()) return {.tensor = arguments.tensor(name)};
+  return {.value = arguments.optional_number(name)};
+}
+
 LatentCache read_cache(Arguments& arguments) {
   LatentCache cache;
   cache.format = static_cast<CacheFormat>(arguments.integer("format"));
   cache.rope_dim = arguments.optional_integer("rope_dim");
   cache.data = arguments.tensor("cache.data");
   cache.rope = arguments.optional_tensor("cache.rope");
-  if (arguments.next_is_tensor()) {
-    cache.scale_tensor = arguments.tensor("cache.scale");
-  } else if (!arguments.skip_none()) {
-    cache.scale = arguments.number("cache.scale");
-  }
+  const KvScale scale = read_kv_scale(arguments, "cache.scale");
+  cache.scale = scale.value;
+  cache.scale_tensor = scale.tensor;
   return cache;
 }
 
 template <class Inputs, class Options>
 Signature<Inputs, Options>::Signature(Arguments& arguments) {
   results.out = arguments.optional_tensor("out");
-  inputs.q_latent = arguments.tensor("q_latent");
-  inputs.q_rope = arguments.optional_tensor("q_rope");
+  query = read_leading(arguments, inputs);
   options.sinks.logits = arguments.optional_tensor("sink_logits");
   options.workspace = arguments.optional_tensor("workspace");
   results.lse = arguments.optional_tensor("lse");
   inputs.q_offsets = arguments.optional_tensor("q_offsets");
 
-  options.stream = stream_for(*inputs.q_latent, arguments.optional_integer("stream"));
+  options.stream = stream_for(*query, arguments.optional_integer("stream"));
   if (const auto planned = arguments.optional_text("plan.kernel")) {
     plan.kernel = *planned;
     options.plan = &plan;
   }
-  options.scale = arguments.number("scale");
+  read_scale(arguments, options.scale);
   options.sinks.in_lse = arguments.flag("lse_includes_sink");
   options.batch_invariant = arguments.flag("batch_invariant");
   options.kernel = arguments.optional_text("kernel");
@@ -73,5 +113,6 @@ Signature<Inputs, Options>::Signature(Arguments& arguments) {
 
 template struct Signature<MlaInputs, MlaOptions>;
 template struct Signature<SparseMlaInputs, SparseMlaOptions>;
+template struct Signature<AttentionInputs, AttentionOptions>;
 
 }  // namespace latentia::bindings

@@ -2,12 +2,14 @@
 #pragma once
 
 #include "bindings/arguments.h"
+#include "latentia/attention.h"
 #include "latentia/cache.h"
 #include "latentia/mla.h"
 #include "latentia/sparse_mla.h"
 
 namespace latentia::bindings {
 
+KvScale read_kv_scale(Arguments& arguments, const char* name);
 LatentCache read_cache(Arguments& arguments);
 
 // The arguments that operators share come first. `options` points into the object, so it cannot be copied.
@@ -16,7 +18,8 @@ struct Signature {
   Inputs inputs;
   Results results;
   Options options;
-  MlaPlan plan;
+  Plan plan;
+  const DLTensor* query = nullptr;  // the first of the inputs
 
   explicit Signature(Arguments& arguments);
   Signature(const Signature&) = delete;
@@ -25,5 +28,6 @@ struct Signature {
 
 using MlaSignature = Signature<MlaInputs, MlaOptions>;
 using SparseMlaSignature = Signature<SparseMlaInputs, SparseMlaOptions>;
+using AttentionSignature = Signature<AttentionInputs, AttentionOptions>;
 
 }  // namespace latentia::bindings

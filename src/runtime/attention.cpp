@@ -1,84 +1,147 @@
-#include "runtime/attention.h"
+#include "latentia/attention.h"
 
 #include <algorithm>
+#include <cmath>
 
-#include "runtime/cache.h"
+#include "runtime/batch.h"
 #include "runtime/errors.h"
+#include "runtime/kv_cache.h"
+#include "runtime/operators.h"
 
-namespace latentia::runtime {
+namespace latentia {
+namespace runtime {
 namespace {
 
-// The CPU widens everything to fp32. A GPU multiplies in the cache's dtype, which for the FP8 formats is bf16.
-void require_query_dtype(const Tensor& q, const core::PagedCache& cache) {
-  const core::Dtype dtype = q.float_dtype();
-  if (dtype == cache.dtype) return;
-  if (dtype != core::Dtype::kFloat32 && cache.format == core::Format::kPlain) q.require_dtype(cache.dtype, "the cache");
-  if (q.place().is_gpu) {
-    refuse("q_latent has dtype ", name_of(dtype), "; on a GPU it must be ", name_of(cache.dtype), " for a cache of ",
-           format_name(cache));
+void require_key_form(const AttentionInputs& inputs, const Tensor& k) {
+  if (inputs.page_table != nullptr) {
+    if (inputs.kv_offsets != nullptr) reject("page_table and kv_offsets are both given; keys are paged or packed");
+    if (inputs.kv_lengths == nullptr) reject("kv_lengths is missing; it is required with page_table");
+    k.require_rank(4, "[pages, page_size, kv_heads, width], as page_table is given");
+  } else if (inputs.kv_offsets != nullptr) {
+    k.require_rank(3, "[tokens, kv_heads, width], as kv_offsets is given");
+  } else {
+    k.require_rank(4, "[batch, tokens, kv_heads, width], or [tokens, kv_heads, width] with kv_offsets");
   }
+}
+
+void set_keys(core::AttentionProblem& problem, const AttentionInputs& inputs, const Requests& requests,
+              const Tensor& q) {
+  const Tensor k({"k"}, inputs.cache.k, q);
+  require_key_form(inputs, k);
+  problem.cache = checked_kv_cache(inputs.cache, k, Tensor({"v"}, inputs.cache.v, q), problem.batch, q.float_dtype());
+  problem.kv_lengths = requests.checked_values({"kv_lengths"}, inputs.kv_lengths);
+  problem.kv_starts = requests.checked_values({"kv_starts"}, inputs.kv_starts);
+  problem.kv_offsets = requests.checked_offsets({"kv_offsets"}, inputs.kv_offsets);
+  if (problem.kv_offsets) {
+    problem.page_table.capacity = problem.cache.page_size;
+    return;
+  }
+  problem.page_table = checked_positions(k, inputs.page_table, requests);
+  if (inputs.page_table != nullptr) problem.page_size = core::Divisor(problem.cache.page_size);
+}
+
+// The CPU widens everything to fp32. A GPU multiplies in the cache's dtype.
+void set_queries(core::AttentionProblem& problem, const Tensor& q) {
+  const int row_axes = q.shape().rank - 1;
+  problem.q_dtype = q.float_dtype();
+  if (problem.q_dtype != core::Dtype::kFloat32) {
+    q.require_dtype(problem.cache.dtype, "k");
+  } else if (q.place().is_gpu) {
+    refuse("q has dtype float32; on a GPU it must be bfloat16 or float16");
+  }
+  q.require_shape(q.shape().with_last(problem.cache.keys.width), "the width of k");
+  q.require_contiguous_rows();
+  problem.q = q.rows(row_axes);
+  problem.heads = q.count(row_axes - 1);
+  if (problem.heads % problem.cache.heads != 0) {
+    reject("q has ", problem.heads, " heads; they must be a multiple of the ", problem.cache.heads, " heads of k");
+  }
+}
+
+// The rows of a bias that broadcasts to `full`: [batch, heads, tokens, columns], or that without the batch.
+core::Rows broadcast_rows(const Tensor& bias, const Extents& full) {
+  const int missing_axes = full.rank - bias.shape().rank;
+  const auto stride = [&](int full_axis) -> std::int64_t {
+    const int axis = full_axis - missing_axes;
+    if (missing_axes >= 0 && (axis < 0 || bias.shape()[axis] == 1)) return 0;
+    if (missing_axes >= 0 && bias.shape()[axis] == full[full_axis]) return bias.stride(axis);
+    reject("bias has shape ", bias.shape(), "; it must broadcast to ", full, ", which is [",
+           full.rank == 4 ? "batch, " : "", "heads, query tokens, positions]");
+  };
+  return {.data = bias.data(),
+          .request_stride = full.rank == 4 ? stride(0) : 0,
+          .token_stride = stride(full.rank - 2),
+          .head_stride = stride(full.rank - 3)};
+}
+
+void set_bias(core::AttentionProblem& problem, const Tensor& bias, bool keys_are_contiguous) {
+  int& capacity = problem.page_table.capacity;
+  if (bias.shape().rank == 0) reject("bias has shape []; it must have a column for every position");
+  const std::int64_t columns = bias.shape().last();
+  if (keys_are_contiguous && columns != capacity) {
+    reject("bias has shape ", bias.shape(), "; it must have a column for each of the ", capacity, " positions of k");
+  }
+  capacity = static_cast<int>(std::min<std::int64_t>(capacity, columns));
+  problem.changes.bias =
+      broadcast_rows(bias, problem.q_offsets ? Extents{problem.heads, problem.tokens, columns}
+                                             : Extents{problem.batch, problem.heads, problem.max_q_len, columns});
+  bias.require_contiguous_rows();
+  problem.changes.bias_dtype = bias.float_dtype();
+  if (problem.changes.bias_dtype != core::Dtype::kFloat32 && problem.changes.bias_dtype != problem.q_dtype) {
+    reject("bias has dtype ", bias.dtype_name(), "; it must be float32 or the dtype of q, ", name_of(problem.q_dtype));
+  }
+}
+
+core::Dropout checked_dropout(const Dropout& dropout, bool batch_invariant) {
+  const double probability = dropout.probability;
+  if (std::isnan(probability) || probability < 0 || probability >= 1) {
+    reject("dropout is ", probability, "; it must be at least 0 and below 1");
+  }
+  if (probability == 0) return {};
+  if (!dropout.seed) reject("dropout is ", probability, " and dropout_seed is missing; the mask needs a seed");
+  if (batch_invariant) {
+    reject("dropout is ", probability, " and batch_invariant is set; a request's mask follows its place in the batch");
+  }
+  return {.threshold = static_cast<std::uint32_t>(probability * 0x1p32),
+          .gain = static_cast<float>(1 / (1 - probability)),
+          .seed = *dropout.seed,
+          .offset = dropout.offset};
 }
 
 }  // namespace
 
-Queries checked_queries(const Tensor& q, const DLTensor* q_rope, const core::PagedCache& cache) {
-  const int row_axes = q.shape().rank - 1;
-  require_query_dtype(q, cache);
-  q.require_contiguous_rows();
-  Queries queries{.latent = q.rows(row_axes), .dtype = q.float_dtype(), .heads = q.count(row_axes - 1)};
-
-  // Where the rotary values are part of the output, models keep them in the same vector as the latent ones.
-  if (q_rope == nullptr && cache.value_width() > cache.latent.width && q.shape().last() == cache.value_width()) {
-    queries.rope = queries.latent;
-    queries.rope.data += std::int64_t{cache.latent.width} * core::size_of(queries.dtype);
-    return queries;
+AttentionCall<core::AttentionProblem> checked_call(Purpose purpose, const AttentionInputs& inputs,
+                                                   const Results& results, const AttentionOptions& options) {
+  const Tensor q({"q"}, inputs.q);
+  const Target target = target_of(q, options.stream);
+  core::AttentionProblem problem;
+  const Requests requests(q, inputs.q_offsets);
+  requests.describe(problem, options.max_q_len);
+  set_keys(problem, inputs, requests, q);
+  set_queries(problem, q);
+  problem.mask = checked_mask(options);
+  problem.scale = checked_scale({"scale"}, options.scale.value_or(1 / std::sqrt(problem.cache.keys.width)));
+  if (options.softcap) problem.changes.softcap = checked_scale({"softcap"}, *options.softcap);
+  if (options.alibi_slopes != nullptr) {
+    problem.changes.alibi_slopes =
+        checked_head_values(Tensor({"alibi_slopes"}, options.alibi_slopes, q), problem.batch, problem.heads);
   }
-  q.require_shape(q.shape().with_last(cache.latent.width), "the cache's latent_dim");
-
-  if (q_rope == nullptr && cache.rope.width == 0) return queries;
-  const Tensor rope({"q_rope"}, q_rope, q);
-  rope.require_shape(q.shape().with_last(cache.rope.width), "q_latent and the cache's rope_dim");
-  rope.require_dtype(queries.dtype, "q_latent");
-  rope.require_contiguous_rows();
-  if (cache.rope.width > 0) queries.rope = rope.rows(row_axes);
-  return queries;
-}
-
-Offsets checked_offsets(const DLTensor* q_offsets, const Tensor& q) {
-  q.require_rank(3, "[tokens, heads, latent_dim], as q_offsets is given");
-  const Tensor offsets({"q_offsets"}, q_offsets, q);
-  if (offsets.shape().rank != 1 || offsets.empty()) {
-    reject("q_offsets has shape ", offsets.shape(), "; it must be [batch + 1]");
+  if (options.bias != nullptr) {
+    set_bias(problem, Tensor({"bias"}, options.bias, q), inputs.page_table == nullptr && inputs.kv_offsets == nullptr);
   }
-  return {.values = offsets.indices(), .batch = offsets.count(0) - 1};
+  problem.dropout = checked_dropout(options.dropout, options.batch_invariant);
+  problem.results = checked_results(purpose, results, options.sinks, q.with_width(problem.cache.values.width));
+  return {purpose, target, problem, q, options};
 }
 
-const char* batch_source(bool has_offsets) { return has_offsets ? "the batch of q_offsets" : "the batch of q_latent"; }
+}  // namespace runtime
 
-core::PageTable checked_page_table(const Tensor& table, int batch, bool has_offsets, int page_size) {
-  table.require_rank(2, "[batch, pages per request]");
-  table.require_shape({batch, table.shape()[1]}, batch_source(has_offsets));
-  const std::int64_t capacity = std::int64_t{table.count(1)} * page_size;
-  return {.pages = table.indices(),
-          .entries_per_request = table.step(0),
-          .capacity = static_cast<int>(std::min<std::int64_t>(capacity, core::kMaxTokens))};
+Plan plan_attention(const AttentionInputs& inputs, const Results& results, const AttentionOptions& options) {
+  return runtime::checked_call(runtime::Purpose::kPlan, inputs, results, options).plan();
 }
 
-int checked_splits(std::optional<std::int64_t> splits) {
-  if (!splits) return 0;
-  if (*splits < 1) reject("splits is ", *splits, "; it must be at least 1");
-  return static_cast<int>(std::min<std::int64_t>(*splits, core::kMaxTokens));
+void attention(const AttentionInputs& inputs, const Results& results, const AttentionOptions& options) {
+  runtime::checked_call(runtime::Purpose::kRun, inputs, results, options).run();
 }
 
-std::byte* checked_workspace(const DLTensor* given, std::size_t bytes, const Tensor& q) {
-  const Tensor workspace({"workspace"}, given, q);
-  workspace.require_bytes();
-  workspace.require_rank(1, "[bytes]");
-  workspace.require_contiguous_rows();
-  if (static_cast<std::size_t>(workspace.shape()[0]) < bytes) {
-    reject("workspace has ", workspace.shape()[0], " bytes; this call needs ", bytes, ", as its plan reports");
-  }
-  return workspace.data();
-}
-
-}  // namespace latentia::runtime
+}  // namespace latentia

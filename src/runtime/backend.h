@@ -23,6 +23,7 @@ class Backend {
   virtual std::string device_name(int index) const = 0;
   virtual std::span<const core::MlaKernel> mla_kernels() const = 0;
   virtual std::span<const core::SparseMlaKernel> sparse_mla_kernels() const = 0;
+  virtual std::span<const core::AttentionKernel> attention_kernels() const = 0;
 
   virtual bool is_capturing(const core::Launch& launch) const = 0;
   virtual void synchronize(const core::Launch& launch) const = 0;
@@ -31,6 +32,8 @@ class Backend {
   virtual void attend(const core::MlaKernel& kernel, const core::MlaProblem& problem, const core::Launch& launch,
                       std::size_t scratch_bytes) const = 0;
   virtual void attend(const core::SparseMlaKernel& kernel, const core::SparseMlaProblem& problem,
+                      const core::Launch& launch, std::size_t scratch_bytes) const = 0;
+  virtual void attend(const core::AttentionKernel& kernel, const core::AttentionProblem& problem,
                       const core::Launch& launch, std::size_t scratch_bytes) const = 0;
 
   virtual void merge(const core::MergeProblem& problem, const core::Launch& launch) const = 0;

@@ -9,8 +9,6 @@
 namespace latentia::runtime {
 namespace {
 
-constexpr int kMaxWidth = 1 << 20;
-
 core::Format checked_format(CacheFormat format) {
   switch (format) {
     case CacheFormat::kPlain:

@@ -45,6 +45,7 @@ class HostCopies {
   }
 
   void move(core::PageTable& table, int batch, int page_size) {
+    if (!table.pages) return;
     move(table.pages, {{batch, table.entries_per_request}, {core::ceil_div(table.capacity, page_size)}});
   }
 
@@ -53,12 +54,24 @@ class HostCopies {
   std::vector<std::vector<std::byte>> copies_;
 };
 
-void check_on_host(core::MlaProblem problem, void* stream) {
-  HostCopies host(stream);
+template <class Problem>
+void move_requests(HostCopies& host, Problem& problem) {
   host.move(problem.page_table, problem.batch, problem.cache.page_size);
   host.move(problem.kv_lengths, {{problem.batch}});
   host.move(problem.kv_starts, {{problem.batch}});
   host.move(problem.q_offsets, {{std::int64_t{problem.batch} + 1}});
+}
+
+void check_on_host(core::MlaProblem problem, void* stream) {
+  HostCopies host(stream);
+  move_requests(host, problem);
+  check_index_values(problem);
+}
+
+void check_on_host(core::AttentionProblem problem, void* stream) {
+  HostCopies host(stream);
+  move_requests(host, problem);
+  host.move(problem.kv_offsets, {{std::int64_t{problem.batch} + 1}});
   check_index_values(problem);
 }
 
@@ -105,6 +118,7 @@ class CudaBackend final : public Backend {
   std::string device_name(int index) const override { return gpu::device_name(index); }
   std::span<const core::MlaKernel> mla_kernels() const override { return gpu::mla_kernels(); }
   std::span<const core::SparseMlaKernel> sparse_mla_kernels() const override { return gpu::sparse_mla_kernels(); }
+  std::span<const core::AttentionKernel> attention_kernels() const override { return gpu::attention_kernels(); }
 
   bool is_capturing(const core::Launch& launch) const override { return gpu::is_capturing(launch.stream); }
 
@@ -119,6 +133,11 @@ class CudaBackend final : public Backend {
   }
 
   void attend(const core::SparseMlaKernel& kernel, const core::SparseMlaProblem& problem, const core::Launch& launch,
+              std::size_t scratch_bytes) const override {
+    check_and_run(kernel, problem, launch, scratch_bytes);
+  }
+
+  void attend(const core::AttentionKernel& kernel, const core::AttentionProblem& problem, const core::Launch& launch,
               std::size_t scratch_bytes) const override {
     check_and_run(kernel, problem, launch, scratch_bytes);
   }

@@ -6,46 +6,82 @@
 namespace latentia::runtime {
 namespace {
 
-// Returns the request's query tokens.
-std::int64_t check_offsets(const core::Indices& q_offsets, int index, int tokens) {
-  const std::int64_t begin = q_offsets[index];
-  const std::int64_t end = q_offsets[index + 1];
-  if (begin < 0 || end < begin || end > tokens) {
-    reject("q_offsets gives request ", index, " the tokens from ", begin, " to ", end,
-           "; offsets must not decrease, and must be from 0 to ", tokens, ", the tokens of q_latent");
+// Offsets into the first axis of a tensor.
+struct Offsets {
+  const char* name;
+  core::Indices values;
+  const char* tensor;
+  int tokens;
+};
+
+// Returns the request's tokens.
+std::int64_t check_offsets(const Offsets& offsets, int index) {
+  const std::int64_t begin = offsets.values[index];
+  const std::int64_t end = offsets.values[index + 1];
+  if (begin < 0 || end < begin || end > offsets.tokens) {
+    reject(offsets.name, " gives request ", index, " the tokens from ", begin, " to ", end,
+           "; offsets must not decrease, and must be from 0 to ", offsets.tokens, ", the tokens of ", offsets.tensor);
   }
   return end - begin;
 }
 
-void check_page(const char* owner, const core::PageTable& table, int request, int entry,
-                const core::PagedCache& cache) {
+void check_page(const char* owner, const core::PageTable& table, int request, int entry, const auto& cache) {
   if (cache.has_page(table.page(request, entry))) return;
   reject(owner, "page_table[", request, ", ", entry, "] is ", table.pages[request * table.entries_per_request + entry],
          "; a page in use must be one of the cache's ", cache.pages);
 }
 
-void check_extent(const core::MlaProblem& problem, int index) {
-  const std::int64_t length = problem.kv_lengths[index];
-  if (length < 0 || length > problem.page_table.capacity) {
-    reject("kv_lengths[", index, "] is ", length, "; it must be from 0 to ", problem.page_table.capacity,
-           ", the tokens that a row of page_table can hold");
-  }
-  if (problem.kv_starts && problem.kv_starts[index] < 0) {
-    reject("kv_starts[", index, "] is ", problem.kv_starts[index], "; it must not be negative");
-  }
-  if (!problem.q_offsets) return;
-  const std::int64_t queries = check_offsets(problem.q_offsets, index, problem.tokens);
-  if (queries > problem.max_q_len) {
-    reject("q_offsets gives request ", index, " ", queries, " tokens; max_q_len allows ", problem.max_q_len);
-  }
-}
-
-void check_pages(const core::MlaProblem& problem, int index, core::Range keys) {
-  if (keys.empty()) return;
+void check_pages(const auto& problem, int index, core::Range keys) {
+  if (keys.empty() || !problem.page_table.pages) return;
   const int page_size = problem.cache.page_size;
   for (int entry = keys.begin / page_size; entry < core::ceil_div(keys.end, page_size); ++entry) {
     check_page("", problem.page_table, index, entry, problem.cache);
   }
+}
+
+constexpr const char* kTableRow = "the tokens that a row of page_table can hold";
+
+// `limit` says what the capacity is.
+void check_length(const core::Indices& kv_lengths, int index, std::int64_t capacity, const char* limit) {
+  const std::int64_t length = kv_lengths[index];
+  if (length >= 0 && length <= capacity) return;
+  reject("kv_lengths[", index, "] is ", length, "; it must be from 0 to ", capacity, ", ", limit);
+}
+
+void check_length(const core::AttentionProblem& problem, int index) {
+  std::int64_t capacity = problem.page_table.capacity;
+  const char* limit = problem.page_table.pages ? kTableRow : "the positions that k has for a request";
+  if (problem.changes.bias.data != nullptr && (problem.page_table.pages || problem.kv_offsets)) {
+    limit = "the positions that both the cache and the columns of bias cover";
+  }
+  if (problem.kv_offsets) {
+    const std::int64_t rows = check_offsets({"kv_offsets", problem.kv_offsets, "k", problem.cache.page_size}, index);
+    if (rows <= capacity) {
+      capacity = rows;
+      limit = "the tokens that kv_offsets gives the request";
+    } else if (!problem.kv_lengths) {
+      reject("kv_offsets gives request ", index, " ", rows, " tokens; bias has columns for ", capacity);
+    }
+  }
+  if (problem.kv_lengths) check_length(problem.kv_lengths, index, capacity, limit);
+}
+
+// The rest of a request whose length is good. `q` names the queries.
+void check_request(const auto& problem, int index, const char* q) {
+  if (problem.kv_starts && problem.kv_starts[index] < 0) {
+    reject("kv_starts[", index, "] is ", problem.kv_starts[index], "; it must not be negative");
+  }
+  if (problem.q_offsets) {
+    const std::int64_t queries = check_offsets({"q_offsets", problem.q_offsets, q, problem.tokens}, index);
+    if (queries > problem.max_q_len) {
+      reject("q_offsets gives request ", index, " ", queries, " tokens; max_q_len allows ", problem.max_q_len);
+    }
+  }
+  const core::Sequence sequence = problem.request(index).sequence;
+  if (sequence.queries == 0) return;
+  const core::KeySet live = problem.mask.visible_to_any(sequence, {0, sequence.queries});
+  check_pages(problem, index, live.sinks);
+  check_pages(problem, index, live.window);
 }
 
 void check_selected_pages(const core::SparseMlaProblem& problem, const core::KeyList& list, const char* owner) {
@@ -68,18 +104,22 @@ void check_selected_pages(const core::SparseMlaProblem& problem, const core::Key
 
 void check_index_values(const core::MlaProblem& problem) {
   for (int index = 0; index < problem.batch; ++index) {
-    check_extent(problem, index);
-    const core::Sequence sequence = problem.request(index).sequence;
-    if (sequence.queries == 0) continue;
-    const core::KeySet live = problem.mask.visible_to_any(sequence, {0, sequence.queries});
-    check_pages(problem, index, live.sinks);
-    check_pages(problem, index, live.window);
+    check_length(problem.kv_lengths, index, problem.page_table.capacity, kTableRow);
+    check_request(problem, index, "q_latent");
+  }
+}
+
+void check_index_values(const core::AttentionProblem& problem) {
+  for (int index = 0; index < problem.batch; ++index) {
+    check_length(problem, index);
+    check_request(problem, index, "q");
   }
 }
 
 void check_index_values(const core::SparseMlaProblem& problem) {
   if (problem.q_offsets) {
-    for (int index = 0; index < problem.batch; ++index) check_offsets(problem.q_offsets, index, problem.tokens);
+    const Offsets offsets{"q_offsets", problem.q_offsets, "q_latent", problem.tokens};
+    for (int index = 0; index < problem.batch; ++index) check_offsets(offsets, index);
   }
   check_selected_pages(problem, problem.lists[0], "");
   check_selected_pages(problem, problem.lists[1], kExtra);

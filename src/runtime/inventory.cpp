@@ -40,6 +40,28 @@ core::SparseMlaProblem typical_sparse_mla() {
   return problem;
 }
 
+// One gpt-oss token, without sinks.
+core::AttentionProblem typical_attention() {
+  constexpr int kWidth = 64;
+  constexpr int kKvHeads = 8;
+  constexpr int kHeads = 64;
+  constexpr int kKeys = 128;
+  const auto contiguous = [](std::int64_t tokens, std::int64_t heads) {
+    constexpr std::int64_t kRowBytes = std::int64_t{kWidth} * core::size_of(core::Dtype::kBfloat16);
+    return core::Rows{
+        .request_stride = tokens * heads * kRowBytes, .token_stride = heads * kRowBytes, .head_stride = kRowBytes};
+  };
+
+  core::AttentionProblem problem;
+  problem.q = problem.results.out = contiguous(1, kHeads);
+  problem.cache.keys = problem.cache.values = {.rows = contiguous(kKeys, kKvHeads), .width = kWidth};
+  problem.cache.heads = kKvHeads;
+  problem.cache.page_size = problem.page_table.capacity = kKeys;
+  problem.cache.pages = problem.batch = problem.max_q_len = problem.tokens = 1;
+  problem.heads = kHeads;
+  return problem;
+}
+
 template <class Problem>
 bool runs_here(const core::Kernel<Problem>& kernel, const Problem& typical, const runtime::Backend& backend) {
   for (int index = 0; index < backend.device_count(); ++index) {
@@ -90,6 +112,7 @@ std::vector<KernelInfo> kernels() {
   std::vector<KernelInfo> found;
   list_kernels("mla", typical_mla(), found);
   list_kernels("sparse_mla", typical_sparse_mla(), found);
+  list_kernels("attention", typical_attention(), found);
   return found;
 }
 

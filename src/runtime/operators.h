@@ -1,9 +1,10 @@
 // Each attention operator's checks, from its public arguments to a call that is ready to run.
 #pragma once
 
+#include "latentia/attention.h"
 #include "latentia/mla.h"
 #include "latentia/sparse_mla.h"
-#include "runtime/attention.h"
+#include "runtime/call.h"
 
 namespace latentia::runtime {
 
@@ -11,5 +12,7 @@ AttentionCall<core::MlaProblem> checked_call(Purpose purpose, const MlaInputs& i
                                              const MlaOptions& options);
 AttentionCall<core::SparseMlaProblem> checked_call(Purpose purpose, const SparseMlaInputs& inputs,
                                                    const Results& results, const SparseMlaOptions& options);
+AttentionCall<core::AttentionProblem> checked_call(Purpose purpose, const AttentionInputs& inputs,
+                                                   const Results& results, const AttentionOptions& options);
 
 }  // namespace latentia::runtime

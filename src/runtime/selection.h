@@ -8,7 +8,7 @@
 #include <type_traits>
 
 #include "core/kernel.h"
-#include "latentia/mla.h"
+#include "latentia/options.h"
 #include "runtime/backend.h"
 #include "runtime/errors.h"
 
@@ -23,8 +23,10 @@ template <class Problem>
 std::span<const core::Kernel<Problem>> kernels_for(const Backend& backend) {
   if constexpr (std::is_same_v<Problem, core::MlaProblem>) {
     return backend.mla_kernels();
-  } else {
+  } else if constexpr (std::is_same_v<Problem, core::SparseMlaProblem>) {
     return backend.sparse_mla_kernels();
+  } else {
+    return backend.attention_kernels();
   }
 }
 
@@ -69,7 +71,7 @@ const core::Kernel<Problem>& named_kernel(std::string_view name, const char* arg
 }
 
 template <class Problem>
-const core::Kernel<Problem>& chosen_kernel(std::optional<std::string_view> forced, const MlaPlan* plan,
+const core::Kernel<Problem>& chosen_kernel(std::optional<std::string_view> forced, const Plan* plan,
                                            const Problem& problem, const Target& target) {
   if (plan == nullptr) return forced ? named_kernel(*forced, "kernel", problem, target) : best_kernel(problem, target);
   if (forced && *forced != plan->kernel) {

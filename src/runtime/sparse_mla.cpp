@@ -2,8 +2,10 @@
 
 #include <algorithm>
 
+#include "runtime/batch.h"
 #include "runtime/cache.h"
 #include "runtime/errors.h"
+#include "runtime/latent_queries.h"
 #include "runtime/operators.h"
 
 namespace latentia {
@@ -20,9 +22,9 @@ void set_batch(core::SparseMlaProblem& problem, const DLTensor* q_offsets, const
   problem.tokens = requests * q_len;
   problem.q_len = core::Divisor(std::max(q_len, 1));
   if (q_offsets == nullptr) return;
-  const Offsets offsets = checked_offsets(q_offsets, q);
-  problem.q_offsets = offsets.values;
-  problem.batch = offsets.batch;
+  const Requests packed(q, q_offsets);
+  problem.q_offsets = packed.q_offsets();
+  problem.batch = packed.count();
 }
 
 core::QueryIndices checked_indices(const Tensor& indices, const Tensor& q) {
@@ -38,7 +40,7 @@ core::QueryIndices checked_counts(const Tensor& counts, const Tensor& q) {
   const Extents tokens = q.shape().without_last().without_last();
   const bool is_packed = tokens.rank == 1;
   if (!is_packed && counts.shape().rank == 1) {
-    counts.require_shape({tokens[0]}, batch_source(false));
+    counts.require_shape({tokens[0]}, "the batch of q_latent");
     return {.values = counts.strided_indices(), .request_stride = counts.step(0)};
   }
   counts.require_shape(tokens, "the tokens of q_latent");
@@ -48,8 +50,7 @@ core::QueryIndices checked_counts(const Tensor& counts, const Tensor& q) {
 }
 
 // `owner` starts the names of the list's arguments.
-core::KeyList checked_list(const SparseKeys& keys, const char* owner, const core::SparseMlaProblem& problem,
-                           const Tensor& q) {
+core::KeyList checked_list(const SparseKeys& keys, const char* owner, const DLTensor* q_offsets, const Tensor& q) {
   const Tensor data(kCacheData.within(owner), keys.cache.data, q);
   core::KeyList list;
   list.cache = checked_cache(keys.cache, data);
@@ -65,11 +66,10 @@ core::KeyList checked_list(const SparseKeys& keys, const char* owner, const core
 
   if (keys.page_table == nullptr) return list;
   const Tensor table(Name{"page_table"}.within(owner), keys.page_table, q);
-  const bool has_offsets = static_cast<bool>(problem.q_offsets);
-  if (q.shape().rank == 3 && !has_offsets) {
+  if (q.shape().rank == 3 && q_offsets == nullptr) {
     reject("q_offsets is missing; packed queries need it to find their rows of ", table.name());
   }
-  list.page_table = checked_page_table(table, problem.batch, has_offsets, list.cache.page_size);
+  list.page_table = Requests(q, q_offsets).checked_page_table(table, list.cache.page_size);
   // A table without entries has no memory either, so a kernel would take it for absent and the positions for slots.
   if (table.empty()) list.top_k = 0;
   return list;
@@ -94,9 +94,9 @@ AttentionCall<core::SparseMlaProblem> checked_call(Purpose purpose, const Sparse
   const Target target = target_of(q, options.stream);
   core::SparseMlaProblem problem;
   set_batch(problem, inputs.q_offsets, q);
-  problem.lists[0] = checked_list(inputs.keys, "", problem, q);
+  problem.lists[0] = checked_list(inputs.keys, "", inputs.q_offsets, q);
   if (inputs.extra) {
-    problem.lists[1] = checked_list(*inputs.extra, kExtra, problem, q);
+    problem.lists[1] = checked_list(*inputs.extra, kExtra, inputs.q_offsets, q);
     require_alike(problem.lists[1].cache, problem.cache());
   }
   set_queries(problem, checked_queries(q, inputs.q_rope, problem.cache()));
@@ -104,12 +104,13 @@ AttentionCall<core::SparseMlaProblem> checked_call(Purpose purpose, const Sparse
   const Tensor model = q.with_width(problem.cache().value_width());
   problem.results = checked_results(purpose, results, options.sinks, model);
   if (options.max_logits != nullptr) set_max_logits(problem.results, options.max_logits, model);
+  problem.scale = checked_scale({"scale"}, options.scale);
   return {purpose, target, problem, q, options};
 }
 
 }  // namespace runtime
 
-MlaPlan plan_sparse_mla(const SparseMlaInputs& inputs, const Results& results, const SparseMlaOptions& options) {
+Plan plan_sparse_mla(const SparseMlaInputs& inputs, const Results& results, const SparseMlaOptions& options) {
   return runtime::checked_call(runtime::Purpose::kPlan, inputs, results, options).plan();
 }
 

@@ -102,7 +102,7 @@ void Tensor::require_rank(int rank, const char* layout) const {
   if (shape_.rank != rank) reject(name_, " has shape ", shape_, "; it must be ", layout);
 }
 
-void Tensor::require_shape(const Extents& shape, const char* source) const {
+void Tensor::require_shape(const Extents& shape, Name source) const {
   if (shape_ != shape) reject(name_, " has shape ", shape_, "; it must be ", shape, " to match ", source);
 }
 
@@ -147,12 +147,18 @@ std::string Tensor::dtype_name() const {
   constexpr std::array kFamilies = {"int", "uint", "float", "handle", "bfloat", "complex", "bool"};
   const char* family = dtype_.code < kFamilies.size() ? kFamilies[dtype_.code] : "float";
   if (dtype_.code == kDLBool) return family;
+  if (is(dtype_, kDLFloat8_e4m3fn, 8)) return "float8_e4m3fn";
+  if (is(dtype_, kDLFloat8_e5m2, 8)) return "float8_e5m2";
   return concatenate(family, int{dtype_.bits}, dtype_.lanes == 1 ? "" : concatenate('x', dtype_.lanes));
 }
 
-bool Tensor::holds_codes() const {
-  return is(dtype_, kDLUInt, 8) || is(dtype_, kDLInt, 8) || is(dtype_, kDLFloat8_e4m3fn, 8);
+bool Tensor::holds_floats() const {
+  return is(dtype_, kDLBfloat, 16) || is(dtype_, kDLFloat, 16) || is(dtype_, kDLFloat, 32);
 }
+
+bool Tensor::holds_e4m3() const { return is(dtype_, kDLFloat8_e4m3fn, 8) || is(dtype_, kDLUInt, 8); }
+
+bool Tensor::holds_codes() const { return holds_e4m3() || is(dtype_, kDLInt, 8); }
 
 core::Dtype Tensor::float_dtype() const {
   if (is(dtype_, kDLBfloat, 16)) return core::Dtype::kBfloat16;

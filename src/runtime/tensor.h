@@ -17,6 +17,7 @@
 namespace latentia::runtime {
 
 inline constexpr int kMaxRank = 4;
+inline constexpr int kMaxWidth = 1 << 20;  // of a cached row, in elements
 
 // A shape, or strides.
 struct Extents {
@@ -91,7 +92,8 @@ class Tensor {
 
   // `layout` and `source` finish the message, as in "[batch, tokens]" and "q_latent and the cache".
   void require_rank(int rank, const char* layout) const;
-  void require_shape(const Extents& shape, const char* source) const;
+  void require_shape(const Extents& shape, Name source) const;
+  void require_shape(const Extents& shape, const char* source) const { require_shape(shape, Name{source}); }
   void require_dtype(core::Dtype dtype, const char* source) const;
   void require_bytes() const;
   void require_contiguous_rows() const;
@@ -100,7 +102,9 @@ class Tensor {
   int count(int axis, std::int64_t limit = INT32_MAX) const;
 
   std::string dtype_name() const;
-  bool holds_codes() const;  // uint8, int8 or float8_e4m3fn
+  bool holds_floats() const;  // of a core::Dtype
+  bool holds_e4m3() const;    // float8_e4m3fn, or uint8 in its place
+  bool holds_codes() const;   // those, or int8
   core::Dtype float_dtype() const;
   core::Indices strided_indices() const;
   core::Indices indices() const;  // contiguous along the last axis

@@ -1,4 +1,4 @@
-// What the attention operators share: the checks of their queries and options, the kernel, and the workspace.
+// What the attention operators share: the checks of their common options, the kernel, and the workspace.
 #pragma once
 
 #include <cstddef>
@@ -6,7 +6,7 @@
 #include <optional>
 
 #include "core/kernel.h"
-#include "latentia/mla.h"
+#include "latentia/options.h"
 #include "runtime/backend.h"
 #include "runtime/errors.h"
 #include "runtime/results.h"
@@ -15,35 +15,20 @@
 
 namespace latentia::runtime {
 
-inline constexpr Name kQLatent{"q_latent"};
-
-struct Queries {
-  core::Rows latent;
-  core::Rows rope;
-  core::Dtype dtype = core::Dtype::kBfloat16;
-  int heads = 0;
-};
-
-// `q` is q_latent, and has a rank of 3 or 4.
-Queries checked_queries(const Tensor& q, const DLTensor* q_rope, const core::PagedCache& cache);
-
-template <class Problem>
-void set_queries(Problem& problem, const Queries& queries) {
-  problem.q_latent = queries.latent;
-  problem.q_rope = queries.rope;
-  problem.q_dtype = queries.dtype;
-  problem.heads = queries.heads;
+// No request is longer than kMaxTokens, so a larger count means the same. So does a negative one.
+constexpr int bounded_tokens(std::int64_t tokens) {
+  return tokens < 0 || tokens > core::kMaxTokens ? core::kMaxTokens : static_cast<int>(tokens);
 }
 
-struct Offsets {
-  core::Indices values;
-  int batch = 0;
-};
-
-Offsets checked_offsets(const DLTensor* q_offsets, const Tensor& q);
-// Finishes a message on a tensor that has a row for each request.
-const char* batch_source(bool has_offsets);
-core::PageTable checked_page_table(const Tensor& table, int batch, bool has_offsets, int page_size);
+template <class Options>
+core::Mask checked_mask(const Options& options) {
+  if (options.sink_tokens < 0) reject("sink_tokens is ", options.sink_tokens, "; it must not be negative");
+  return {.causal = options.causal,
+          .align_top_left = options.align == Align::kTopLeft,
+          .left = bounded_tokens(options.window.left),
+          .right = bounded_tokens(options.window.right),
+          .sink_tokens = bounded_tokens(options.sink_tokens)};
+}
 
 int checked_splits(std::optional<std::int64_t> splits);
 std::byte* checked_workspace(const DLTensor* given, std::size_t bytes, const Tensor& q);
@@ -52,15 +37,14 @@ std::byte* checked_workspace(const DLTensor* given, std::size_t bytes, const Ten
 template <class Problem>
 class AttentionCall {
  public:
-  // Completes a problem that describes its queries, keys and results, and chooses its kernel.
+  // Completes a problem that describes its queries, keys, scale and results, and chooses its kernel.
   template <class Options>
   AttentionCall(Purpose purpose, const Target& target, const Problem& problem, const Tensor& q, const Options& options)
       : target_(target), problem_(problem) {
     target_.launch.splits = checked_splits(options.splits);
-    problem_.scale = checked_scale({"scale"}, options.scale);
     problem_.batch_invariant = options.batch_invariant;
     if (!q.empty() && problem_.results.out.data == q.data()) {
-      reject("out starts where q_latent does; they must not overlap");
+      reject("out starts where ", q.name(), " does; they must not overlap");
     }
 
     kernel_ = &chosen_kernel(options.kernel, options.plan, problem_, target_);
@@ -72,7 +56,7 @@ class AttentionCall {
     }
   }
 
-  MlaPlan plan() const { return {.kernel = kernel_->name, .workspace_bytes = workspace_bytes_}; }
+  Plan plan() const { return {.kernel = kernel_->name, .workspace_bytes = workspace_bytes_}; }
   const Target& target() const { return target_; }
 
   bool lacks_workspace() const { return workspace_bytes_ > 0 && target_.launch.workspace == nullptr; }
