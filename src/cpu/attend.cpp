@@ -74,7 +74,9 @@ void Mainloop::attend(const Block& block, int split, float* scratch, Partials re
                       .states = results.states,
                       .sums = results.sums,
                       .packed = staging + staging_floats()};
-  const Routines::Product score = operand_dtype_ == Dtype::kBfloat16 ? routines_.score_bf16 : routines_.score;
+  const bool is_bf16 = operand_dtype_ == Dtype::kBfloat16;
+  const Routines::Product score = is_bf16 ? routines_.score_bf16 : routines_.score;
+  const Routines::Product accumulate = is_bf16 ? routines_.accumulate_bf16 : routines_.accumulate;
   const Dtype key_dtype = stages_keys_ ? operand_dtype_ : attention_.cache.dtype;
   LineList line_list;
   // A short list may have no other tile, so the first arrives while the queries are prepared.
@@ -90,7 +92,7 @@ void Mainloop::attend(const Block& block, int split, float* scratch, Partials re
     score(rows, *tile, key_dtype, ahead.share(0, 2));
     mask_scores(block, *tile, scores);
     routines_.weigh(rows);
-    routines_.accumulate(rows, *tile, key_dtype, ahead.share(1, 2));
+    accumulate(rows, *tile, key_dtype, ahead.share(1, 2));
   }
   routines_.close(rows);
 }

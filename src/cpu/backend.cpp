@@ -65,10 +65,10 @@ constexpr InstructionSet kAvx512{.dense_kernel = "cpu_avx512",
 constexpr InstructionSet kAvx512Bf16{
     .dense_kernel = "cpu_avx512_bf16",
     .sparse_kernel = "cpu_sparse_avx512_bf16",
-    .summary = "512-bit bf16 dot products for scores, fp32 multiply-adds for values",
+    .summary = "512-bit bf16 dot products",
     .features = "AVX-512 BF16",
     .present = [] { return kAvx512.present() && __builtin_cpu_supports("avx512bf16"); },
-    .multiply_adds_per_cycle = [] { return __builtin_cpu_is("amd") ? 43.0F : 30.0F; },
+    .multiply_adds_per_cycle = [] { return __builtin_cpu_is("amd") ? 64.0F : 30.0F; },
     .routines = avx512_bf16_routines};
 
 // Older compilers cannot ask about AMX.

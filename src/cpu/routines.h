@@ -27,12 +27,13 @@ struct Routines {
   std::size_t (*packed_floats)(int padded_rows, int latent_width, int rope_width);
 
   // The steps of a split, in order. Those between `open` and `close` run once for each tile.
-  void (*open)(const RowBlock&);   // clears the sums, once the queries are in place
-  Product score = nullptr;         // scores = scale * queries . keys
-  Product score_bf16 = nullptr;    // replaces `score` for bf16 queries and keys of widths that need no padding
-  void (*weigh)(const RowBlock&);  // turns scores into weights, and updates states and decays
-  Product accumulate;              // sums = decays * sums + scores . values
-  void (*close)(const RowBlock&);  // leaves the sums in RowBlock::sums
+  void (*open)(const RowBlock&);      // clears the sums, once the queries are in place
+  Product score = nullptr;            // scores = scale * queries . keys
+  Product score_bf16 = nullptr;       // replaces `score` for bf16 queries and keys of widths that need no padding
+  void (*weigh)(const RowBlock&);     // turns scores into weights, and updates states and decays
+  Product accumulate;                 // sums = decays * sums + scores . values
+  Product accumulate_bf16 = nullptr;  // goes with score_bf16, and rounds the weights to bf16
+  void (*close)(const RowBlock&);     // leaves the sums in RowBlock::sums
 };
 
 const Routines& portable_routines();
@@ -40,7 +41,7 @@ const Routines& portable_routines();
 const Routines& avx2_routines();
 const Routines& avx512_routines();
 const Routines& avx512_bf16_routines();
-const Routines& amx_routines();  // has score_bf16 alone
+const Routines& amx_routines();  // has the bf16 products alone
 #endif
 
 // Those of the widest instruction set that this processor has.

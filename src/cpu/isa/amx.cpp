@@ -17,7 +17,6 @@
 #include "cpu/isa/avx512.h"
 #include "cpu/routines.h"
 #include "cpu/simd/formats.h"
-#include "cpu/simd/fp8.h"
 #include "cpu/simd/softmax.h"
 
 LATENTIA_BEGIN_TARGET
@@ -305,16 +304,6 @@ void close(const RowBlock& block) {
   }
 }
 
-// The processor's own rounding. It takes subnormal numbers for zero, as the products would anyway.
-struct FlushedBf16 {
-  static constexpr int kBytes = 2;
-  static void write(std::byte* target, Floats values) { store(target, _mm512_maskz_cvtneps_pbh(kAllLanes, values)); }
-};
-
-void decode_to_bf16(const core::PagedCache& cache, core::KeyPlace place, core::Dtype /*bf16*/, std::byte* target) {
-  decode_as<FlushedBf16>(cache, place, target);
-}
-
 }  // namespace
 }  // namespace latentia::cpu::amx
 LATENTIA_END_TARGET
@@ -322,15 +311,15 @@ LATENTIA_END_TARGET
 // Single rows are converted and merged as with AVX-512.
 const latentia::cpu::Routines& latentia::cpu::amx_routines() {
   static const Routines routines = [] {
-    Routines tiled = avx512_routines();
-    tiled.decode = amx::decode_to_bf16;
+    Routines tiled = avx512_bf16_routines();
     tiled.blocking = amx::kBlocking;
     tiled.packed_floats = amx::packed_floats;
     tiled.open = amx::open;
     tiled.score = nullptr;
     tiled.score_bf16 = amx::score;
     tiled.weigh = amx::weigh_and_round;
-    tiled.accumulate = amx::accumulate;
+    tiled.accumulate = nullptr;
+    tiled.accumulate_bf16 = amx::accumulate;
     tiled.close = amx::close;
     return tiled;
   }();

@@ -1,10 +1,11 @@
-// AVX-512 with the bf16 dot product for scores. Values use fp32, which spares rounding the weights.
+// Both products as bf16 dot products, which multiply the two halves of each lane and add both to an fp32 sum.
 #ifdef __x86_64__
 #define LATENTIA_ISA avx512_bf16
 #define LATENTIA_FEATURES "avx512f,avx512bw,avx512bf16,fma"
 #include "cpu/isa/avx512.h"
 
 #include "cpu/routines.h"
+#include "cpu/simd/fp8.h"
 #include "cpu/simd/products.h"
 
 LATENTIA_BEGIN_TARGET
@@ -28,6 +29,95 @@ void score_bf16(const RowBlock& block, const KeyTile& tile, core::Dtype /*keys*/
   score_with<PairedOperands>(block, tile, ahead);
 }
 
+constexpr int kSlabVectors = 4;
+constexpr int kSlabWidth = kSlabVectors * kLanes;
+static_assert(kLatentMultiple % kSlabWidth == 0);
+
+// A slab of a tile's values, with the same channel of two keys in each lane. It stays in L1 for all rows.
+using PairedValues = Floats[kTileKeys / 2][kSlabVectors];
+
+// Each row's weights become bf16, at the start of the row. Their mass has been summed already.
+void round_weights(const RowBlock& block) {
+  for (float* row = block.scores; row != block.scores + block.rows * kTileKeys; row += kTileKeys) {
+    LATENTIA_UNROLL
+    for (int key = 0; key < kTileKeys; key += 2 * kLanes) {
+      store(row + key / 2, _mm512_cvtne2ps_pbh(load(row + key + kLanes), load(row + key)));
+    }
+  }
+}
+
+// Of the 32 values of each argument, those from kFirst on.
+template <int kFirst>
+Floats interleave(Floats even, Floats odd) {
+  const Words lanes = Words{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15} + kFirst;
+  const Words sources = lanes | (lanes + 2 * kLanes) << 16;
+  return bits_as<Floats>(
+      _mm512_permutex2var_epi16(bits_as<__m512i>(even), bits_as<__m512i>(sources), bits_as<__m512i>(odd)));
+}
+
+[[gnu::always_inline]] inline void pair_values(const KeyTile& tile, std::ptrdiff_t channel, PairedValues& paired,
+                                               Prefetcher& prefetcher) {
+  for (int key = 0; key < tile.count; key += 2) {
+    LATENTIA_UNROLL
+    for (int column = 0; column < kSlabVectors; column += 2) {
+      prefetcher.step();
+      const std::ptrdiff_t offset = (channel + column * kLanes) * Bf16::kBytes;
+      const Floats even = in_register(load(tile.latent[key] + offset));
+      const Floats odd = key + 1 < tile.count ? in_register(load(tile.latent[key + 1] + offset)) : Floats{};
+      paired[key / 2][column] = interleave<0>(even, odd);
+      paired[key / 2][column + 1] = interleave<kLanes>(even, odd);
+    }
+  }
+}
+
+template <int kRows>
+[[gnu::noinline]] Prefetcher accumulate_slab(const RowBlock& block, std::ptrdiff_t first_row, std::ptrdiff_t channel,
+                                             const PairedValues& paired, int pairs, Prefetcher prefetcher) {
+  const float* weights = block.scores + first_row * kTileKeys;
+  Floats sums[kRows][kSlabVectors] = {};
+  for (std::ptrdiff_t pair = 0; pair < pairs; ++pair) {
+    prefetcher.step();
+    Floats values[kSlabVectors];
+    LATENTIA_UNROLL
+    for (int column = 0; column < kSlabVectors; ++column) values[column] = in_register(paired[pair][column]);
+    LATENTIA_UNROLL
+    for (std::ptrdiff_t row = 0; row < kRows; ++row) {
+      const Floats weight = in_register(splat(weights[row * kTileKeys + pair]));
+      LATENTIA_UNROLL
+      for (int column = 0; column < kSlabVectors; ++column) {
+        sums[row][column] = PairedOperands::add_product(weight, values[column], sums[row][column]);
+      }
+    }
+  }
+  add_to_sums(block, first_row, channel, sums);
+  return prefetcher;
+}
+
+void accumulate_bf16(const RowBlock& block, const KeyTile& tile, core::Dtype /*keys*/, Lines ahead) {
+  round_weights(block);
+  const int pairs = core::ceil_div(tile.count, 2);
+  const int steps_per_pair = kSlabVectors / 2 + core::ceil_div(block.rows, kGroupRows);
+  Prefetcher prefetcher(ahead, std::int64_t{block.latent_width} / kSlabWidth * pairs * steps_per_pair);
+  for (std::ptrdiff_t channel = 0; channel < block.latent_width; channel += kSlabWidth) {
+    PairedValues paired;
+    pair_values(tile, channel, paired, prefetcher);
+    for_each_group(block.rows, ahead, [&](auto rows, int first_row, Lines /*share*/) {
+      prefetcher = accumulate_slab<rows>(block, first_row, channel, paired, pairs, prefetcher);
+    });
+  }
+}
+
+// The processor's own rounding. It takes subnormal numbers for zero, as the products would anyway.
+struct FlushedBf16 {
+  static constexpr int kBytes = 2;
+  static void write(std::byte* target, Floats values) { store(target, _mm512_maskz_cvtneps_pbh(kAllLanes, values)); }
+};
+
+void decode_flushed(const core::PagedCache& cache, core::KeyPlace place, core::Dtype dtype, std::byte* target) {
+  if (dtype == core::Dtype::kBfloat16) return decode_as<FlushedBf16>(cache, place, target);
+  decode(cache, place, dtype, target);
+}
+
 }  // namespace
 }  // namespace latentia::cpu::avx512_bf16
 LATENTIA_END_TARGET
@@ -35,7 +125,9 @@ LATENTIA_END_TARGET
 const latentia::cpu::Routines& latentia::cpu::avx512_bf16_routines() {
   static const Routines routines = [] {
     Routines extended = avx512_routines();
+    extended.decode = avx512_bf16::decode_flushed;
     extended.score_bf16 = avx512_bf16::score_bf16;
+    extended.accumulate_bf16 = avx512_bf16::accumulate_bf16;
     return extended;
   }();
   return routines;

@@ -108,6 +108,23 @@ inline void score(const RowBlock& block, const KeyTile& tile, core::Dtype keys, 
   with_format(keys, [&]<class Format>(Format) { score_with<WidenedOperands<Format>>(block, tile, ahead); });
 }
 
+template <int kRows, int kVectors>
+[[gnu::always_inline]] inline void add_to_sums(const RowBlock& block, std::ptrdiff_t first_row, std::ptrdiff_t channel,
+                                               const Floats (&tile_sums)[kRows][kVectors]) {
+  const std::ptrdiff_t stride = block.latent_width;
+  const float* decays = block.decays + first_row;
+  float* sums = block.sums + first_row * stride + channel;
+  LATENTIA_UNROLL
+  for (int row = 0; row < kRows; ++row) {
+    const Floats decay = splat(decays[row]);
+    LATENTIA_UNROLL
+    for (std::ptrdiff_t column = 0; column < kVectors; ++column) {
+      float* total = sums + row * stride + column * kLanes;
+      store(total, multiply_add(load(total), decay, tile_sums[row][column]));
+    }
+  }
+}
+
 template <class Format, int kRows>
 [[gnu::noinline]] void accumulate_group(const RowBlock block, std::ptrdiff_t first_row, const KeyTile& tile,
                                         Lines ahead) {
@@ -134,15 +151,7 @@ template <class Format, int kRows>
         }
       }
     }
-    LATENTIA_UNROLL
-    for (int row = 0; row < kRows; ++row) {
-      const Floats decay = splat(block.decays[first_row + row]);
-      LATENTIA_UNROLL
-      for (std::ptrdiff_t column = 0; column < kVectors; ++column) {
-        float* total = block.sums + (first_row + row) * block.latent_width + index + column * kLanes;
-        store(total, multiply_add(load(total), decay, sums[row][column]));
-      }
-    }
+    add_to_sums(block, first_row, index, sums);
   }
 }
 
