@@ -5,9 +5,11 @@ add_library(latentia_cpu OBJECT
   attend.cpp
   backend.cpp
   dense.cpp
+  logits.cpp
   merge.cpp
-  mla.cpp
+  operands.cpp
   rows.cpp
+  run.cpp
   schedule.cpp
   slots.cpp
   sparse.cpp

@@ -1,7 +1,9 @@
-// An attention call in the terms that dense and sparse calls share. They differ only in where the keys come from.
+// An attention call in the terms that all operators share. Beyond these, they differ in where the keys come from.
 #pragma once
 
 #include "core/arrays.h"
+#include "core/attention.h"
+#include "core/mask.h"
 #include "core/paging.h"
 #include "core/portable.h"
 #include "core/problems.h"
@@ -12,48 +14,91 @@
 namespace latentia::cpu {
 
 struct Attention {
-  explicit Attention(const core::MlaProblem& problem) : Attention(problem, problem.cache) {}
+  explicit Attention(const core::MlaProblem& problem) : Attention(problem, problem.cache) { mask = &problem.mask; }
   explicit Attention(const core::SparseMlaProblem& problem) : Attention(problem, problem.cache()) {}
 
-  const core::Rows& q_latent;
-  const core::Rows& q_rope;
-  const core::PagedCache& cache;  // for the format and widths, which all of a call's caches share
-  const core::Results& results;
-  core::Dtype q_dtype;
-  float scale;
-  int heads;
-  bool batch_invariant;
-
- private:
-  template <class Problem>
-  Attention(const Problem& problem, const core::PagedCache& first_cache)
-      : q_latent(problem.q_latent),
-        q_rope(problem.q_rope),
-        cache(first_cache),
+  explicit Attention(const core::AttentionProblem& problem)
+      : q(problem.q),
+        storage{.widths = {.key = problem.cache.keys.width, .value = problem.cache.values.width},
+                .dtype = problem.cache.dtype,
+                .encoding = problem.cache.is_fp8 ? Encoding::kE4m3 : Encoding::kPlain,
+                .values_apart = true},
         results(problem.results),
         q_dtype(problem.q_dtype),
         scale(problem.scale),
-        heads(problem.heads),
+        group(problem.group()),
+        kv_heads(problem.cache.heads),
+        batch_invariant(problem.batch_invariant),
+        mask(&problem.mask),
+        key_scale(problem.cache.keys.scale),
+        value_scale(problem.cache.values.scale),
+        changes(problem.changes),
+        dropout(problem.dropout) {}
+
+  core::Rows q;
+  core::Rows q_rope;
+  Storage storage;
+  const core::Results& results;
+  core::Dtype q_dtype;
+  float scale;
+  int group;  // query heads that read one KV head
+  int kv_heads = 1;
+  bool batch_invariant;
+  const core::Mask* mask = nullptr;  // without one, a row sees every key of its unit
+  core::HeadValues key_scale{.value = 1};
+  core::HeadValues value_scale{.value = 1};
+  core::LogitChanges changes;
+  core::Dropout dropout;
+
+ private:
+  // All of a call's latent caches have the same format and widths.
+  template <class Problem>
+  Attention(const Problem& problem, const core::PagedCache& cache)
+      : q(problem.q_latent),
+        q_rope(problem.q_rope),
+        storage{.widths = {cache.latent.width, cache.rope.width, cache.value_width()},
+                .dtype = cache.dtype,
+                .encoding = is_fp8(cache) ? Encoding::kLatentFp8 : Encoding::kPlain,
+                .values_apart = false},
+        results(problem.results),
+        q_dtype(problem.q_dtype),
+        scale(problem.scale),
+        group(problem.heads),
         batch_invariant(problem.batch_invariant) {}
 };
 
-// Query tokens that draw on the same keys: a dense request, or one token of a sparse call.
+// Query rows that draw on the same keys: those of one KV head in a dense request, or one token of a sparse call.
 struct Unit {
   int request = 0;
-  int first_token = 0;  // in the query tensors
-  int tokens = 0;
+  int kv_head = 0;
+  int first_token = 0;      // in the query tensors
+  core::Sequence sequence;  // a sparse call gives only the number of queries
 };
 
-// Consecutive rows of one unit, which read each key once between them. Rows are numbered token * heads + head.
+// Consecutive rows of one unit, which read each key once between them. Rows are numbered query * group + head.
 struct Block {
   Unit unit;
   core::Range rows;
   int tiles = 0;
   int splits = 1;
 
-  RowIndex index_of(int row_in_block, int heads) const {
-    const int row = rows.begin + row_in_block;
-    return {unit.request, unit.first_token + row / heads, row % heads};
+  core::Range queries(int group) const { return {rows.begin / group, (rows.end - 1) / group + 1}; }
+
+  // Calls visit(row, index) for some rows, which are counted from the block's first.
+  template <class Visitor>
+  void for_rows(core::Range some, int group, Visitor visit) const {
+    const int first = rows.begin + some.begin;
+    const int first_head = unit.kv_head * group;
+    RowIndex index{unit.request, unit.first_token + first / group, first_head + first % group};
+    for (int row = some.begin; row < some.end; ++row) {
+      visit(row, index);
+      if (++index.head == first_head + group) index = {index.request, index.token + 1, first_head};
+    }
+  }
+
+  template <class Visitor>
+  void for_each_row(int group, Visitor visit) const {
+    for_rows({0, rows.size()}, group, visit);
   }
 };
 
@@ -67,14 +112,11 @@ class KeySource {
 
   virtual int units() const = 0;
   virtual Unit unit(int index) const = 0;
-  virtual int tiles(const Unit& unit, core::Range rows) const = 0;
+  virtual int tiles(const Block& block) const = 0;
 
   // Takes candidates from the front of `left`, and adds those that some row sees to an empty tile. Nothing is read of
   // the others. The tile stays empty only if no key is left.
   virtual void take(const Block& block, core::Range& left, KeyTile& tile) const = 0;
-
-  // Gives a score of -inf to each of the tile's keys in the rows that do not see it.
-  virtual void mask(const Block& block, const KeyTile& tile, float* scores) const = 0;
 };
 
 }  // namespace latentia::cpu

@@ -16,9 +16,9 @@
 #include <system_error>
 #include <type_traits>
 
-#include "cpu/attend.h"
-#include "cpu/mla.h"
+#include "cpu/operands.h"
 #include "cpu/routines.h"
+#include "cpu/run.h"
 
 namespace latentia::cpu {
 namespace {
@@ -26,6 +26,7 @@ namespace {
 struct InstructionSet {
   std::string_view dense_kernel;
   std::string_view sparse_kernel;
+  std::string_view attention_kernel;
   std::string_view summary;
   std::string_view features;
   bool (*present)();
@@ -36,6 +37,7 @@ struct InstructionSet {
 
 constexpr InstructionSet kPortable{.dense_kernel = "cpu_portable",
                                    .sparse_kernel = "cpu_sparse_portable",
+                                   .attention_kernel = "cpu_attention_portable",
                                    .summary = "128-bit vectors, for any processor",
                                    .features = "",
                                    .present = [] { return true; },
@@ -47,6 +49,7 @@ constexpr InstructionSet kPortable{.dense_kernel = "cpu_portable",
 constexpr InstructionSet kAvx2{
     .dense_kernel = "cpu_avx2",
     .sparse_kernel = "cpu_sparse_avx2",
+    .attention_kernel = "cpu_attention_avx2",
     .summary = "256-bit fp32 multiply-adds",
     .features = "AVX2 and FMA",
     .present = [] { return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"); },
@@ -55,6 +58,7 @@ constexpr InstructionSet kAvx2{
 
 constexpr InstructionSet kAvx512{.dense_kernel = "cpu_avx512",
                                  .sparse_kernel = "cpu_sparse_avx512",
+                                 .attention_kernel = "cpu_attention_avx512",
                                  .summary = "512-bit fp32 multiply-adds",
                                  .features = "AVX-512 BW",
                                  .present = [] { return kAvx2.present() && __builtin_cpu_supports("avx512bw"); },
@@ -65,6 +69,7 @@ constexpr InstructionSet kAvx512{.dense_kernel = "cpu_avx512",
 constexpr InstructionSet kAvx512Bf16{
     .dense_kernel = "cpu_avx512_bf16",
     .sparse_kernel = "cpu_sparse_avx512_bf16",
+    .attention_kernel = "cpu_attention_avx512_bf16",
     .summary = "512-bit bf16 dot products",
     .features = "AVX-512 BF16",
     .present = [] { return kAvx512.present() && __builtin_cpu_supports("avx512bf16"); },
@@ -84,9 +89,10 @@ bool has_amx() {
 
 std::string amx_refusal(const Attention& attention) {
   if (!suits_bf16_products(attention)) {
+    if (attention.storage.values_apart) return "q must be bf16, and k and v bf16 or float8_e4m3fn";
     return "q_latent and cache must be bf16, with a latent width that is a multiple of " +
-           std::to_string(kLatentMultiple) + " and a rotary width that is a multiple of " +
-           std::to_string(kRopeMultiple) + " (an FP8 cache counts as bf16)";
+           std::to_string(kValueWidthMultiple) + " and a rotary width that is a multiple of " +
+           std::to_string(kKeyWidthMultiple) + " (an FP8 cache counts as bf16)";
   }
   // Linux grants the tile registers to a whole process, for good. Older headers lack these two numbers.
   constexpr long kRequestPermission = 0x1023;
@@ -99,6 +105,7 @@ std::string amx_refusal(const Attention& attention) {
 
 constexpr InstructionSet kAmx{.dense_kernel = "cpu_amx",
                               .sparse_kernel = "cpu_sparse_amx",
+                              .attention_kernel = "cpu_attention_amx",
                               .summary = "AMX matrix products, for bf16",
                               .features = "AMX BF16",
                               .present = [] { return kAvx512Bf16.present() && has_amx(); },
@@ -113,27 +120,28 @@ std::string refusal(const Problem& problem, const core::Device& /*device*/) {
   return "it needs " + std::string(kSet.features) + ", which this processor lacks";
 }
 
-int most_keys(const core::MlaProblem& problem) { return problem.page_table.capacity; }
+int most_keys(const auto& problem) { return problem.page_table.capacity; }
 int most_keys(const core::SparseMlaProblem& problem) { return problem.most_keys(); }
 
 template <const InstructionSet& kSet, class Problem>
 float estimated_us(const Problem& problem, const core::Device& device) {
   constexpr float kCyclesPerUs = 3000;
-  const core::PagedCache& cache = Attention(problem).cache;
   const float pairs = static_cast<float>(problem.tokens * problem.heads) * static_cast<float>(most_keys(problem));
-  const auto per_pair = static_cast<float>(cache.latent.width + cache.rope.width + cache.value_width());
+  const auto per_pair = static_cast<float>(Attention(problem).storage.widths.multiply_adds());
   const float per_us = kSet.multiply_adds_per_cycle() * kCyclesPerUs * static_cast<float>(device.processors);
   return (pairs + 1) * per_pair / per_us;  // never 0, which would be a tie
 }
 
 template <const InstructionSet& kSet, class Problem>
 constexpr core::Kernel<Problem> kernel_for() {
-  return {.name = std::is_same_v<Problem, core::MlaProblem> ? kSet.dense_kernel : kSet.sparse_kernel,
+  return {.name = std::is_same_v<Problem, core::MlaProblem>         ? kSet.dense_kernel
+                  : std::is_same_v<Problem, core::SparseMlaProblem> ? kSet.sparse_kernel
+                                                                    : kSet.attention_kernel,
           .summary = kSet.summary,
           .refusal = refusal<kSet, Problem>,
           .estimated_us = estimated_us<kSet, Problem>,
           .workspace_bytes = [](const Problem&, const core::Device&) { return std::size_t{0}; },
-          .run = [](const Problem& problem, const core::Launch& launch) { run_mla(problem, launch, kSet.routines()); }};
+          .run = [](const Problem& problem, const core::Launch& launch) { run(problem, launch, kSet.routines()); }};
 }
 
 template <class Problem>
@@ -152,7 +160,7 @@ std::span<const core::MlaKernel> mla_kernels() { return kKernels<core::MlaProble
 
 std::span<const core::SparseMlaKernel> sparse_mla_kernels() { return kKernels<core::SparseMlaProblem>; }
 
-std::span<const core::AttentionKernel> attention_kernels() { return {}; }
+std::span<const core::AttentionKernel> attention_kernels() { return kKernels<core::AttentionProblem>; }
 
 const Routines& widest_routines() {
 #ifdef __x86_64__

@@ -1,85 +1,99 @@
-// Dense MLA: a request's keys are those that the mask shows, found through its page table.
+// Dense MLA and multi-head attention: a request's keys are those that the mask shows.
+#include <algorithm>
+#include <cstddef>
+
 #include "core/divisor.h"
 #include "core/mask.h"
 #include "cpu/attention.h"
-#include "cpu/mla.h"
+#include "cpu/run.h"
 
 namespace latentia::cpu {
 namespace {
 
+KeyPages pages_of(const core::MlaProblem& problem, int /*kv_head*/) { return KeyPages::of(problem.cache); }
+
+KeyPages pages_of(const core::AttentionProblem& problem, int kv_head) {
+  const auto rows_of = [kv_head](const core::HeadPages& part) {
+    return core::PagedRows{part.at({0, 0}, kv_head), part.rows.request_stride, part.rows.token_stride, part.width};
+  };
+  return {.keys = rows_of(problem.cache.keys), .rope = {}, .values = rows_of(problem.cache.values)};
+}
+
+core::KeyPlace place_of(const core::MlaProblem& problem, int request, int position) {
+  return {problem.page_table.page(request, position / problem.cache.page_size), position % problem.cache.page_size};
+}
+
+core::KeyPlace place_of(const core::AttentionProblem& problem, int request, int position) {
+  return problem.place(request, position);
+}
+
 // The candidates are the positions of the block's core::KeyTiles.
+template <class Problem>
 class VisibleKeys final : public KeySource {
  public:
-  VisibleKeys(const core::MlaProblem& problem, int tile_keys) : problem_(problem), tile_keys_(tile_keys) {}
+  VisibleKeys(const Problem& problem, const Attention& attention, int tile_keys)
+      : problem_(problem), attention_(attention), tile_keys_(tile_keys) {}
 
   bool is_scattered() const override { return false; }
 
-  int units() const override { return problem_.batch; }
+  int units() const override { return problem_.batch * attention_.kv_heads; }
 
   Unit unit(int index) const override {
-    const core::Request request = problem_.request(index);
-    return {index, request.first_token, request.sequence.queries};
+    const core::Request request = problem_.request(index / attention_.kv_heads);
+    return {index / attention_.kv_heads, index % attention_.kv_heads, request.first_token, request.sequence};
   }
 
-  int tiles(const Unit& unit, core::Range rows) const override {
-    return core::KeyTiles(visible_to_any(unit, rows), tile_keys_).count();
-  }
+  int tiles(const Block& block) const override { return core::KeyTiles(visible_to_any(block), tile_keys_).count(); }
 
   void take(const Block& block, core::Range& left, KeyTile& tile) const override {
     if (left.empty()) return;
-    const core::PagedCache& cache = problem_.cache;
-    const core::KeySet keys = visible_to_any(block.unit, block.rows);
+    const core::KeySet keys = visible_to_any(block);
     const core::Range positions = core::KeyTiles(keys, tile_keys_).keys(tile_keys_.quotient(left.begin));
     left.begin += positions.size();
-    int entry = positions.begin / cache.page_size;
-    int row = positions.begin % cache.page_size;
-    int count = 0;
-    for (int position = positions.begin; position < positions.end; ++position) {
-      if (keys.contains(position)) {
-        tile.places[count] = {problem_.page_table.page(block.unit.request, entry), row};
-        tile.positions[count++] = position;
-      }
-      if (++row == cache.page_size) {
-        row = 0;
-        ++entry;
-      }
-    }
-    tile.cache = &cache;
-    tile.count = count;
-  }
-
-  void mask(const Block& block, const KeyTile& tile, float* scores) const override {
-    const core::Sequence sequence = sequence_of(block.unit);
-    const core::Range span{tile.positions[0], tile.positions[tile.count - 1] + 1};
-    if (problem_.mask.visible_to_all(sequence, queries_of(block.rows)).covers(span)) return;
-    for (int row = block.rows.begin; row < block.rows.end; ++row, scores += tile_keys_.value()) {
-      const core::KeySet visible = problem_.mask.visible(sequence, row / problem_.heads);
-      if (visible.covers(span)) continue;
-      for (int key = 0; key < tile.count; ++key) {
-        if (!visible.contains(tile.positions[key])) scores[key] = -core::kInf;
-      }
+    tile.pages = pages_of(problem_, block.unit.kv_head);
+    for (const core::Range part : {keys.sinks, {std::max(keys.window.begin, keys.sinks.end), keys.window.end}}) {
+      add(block.unit.request, {std::max(part.begin, positions.begin), std::min(part.end, positions.end)}, tile);
     }
   }
 
  private:
-  core::Sequence sequence_of(const Unit& unit) const { return problem_.request(unit.request).sequence; }
-
-  core::Range queries_of(core::Range rows) const {
-    return {rows.begin / problem_.heads, (rows.end - 1) / problem_.heads + 1};
+  core::KeySet visible_to_any(const Block& block) const {
+    return problem_.mask.visible_to_any(block.unit.sequence, block.queries(attention_.group));
   }
 
-  core::KeySet visible_to_any(const Unit& unit, core::Range rows) const {
-    return problem_.mask.visible_to_any(sequence_of(unit), queries_of(rows));
+  void add(int request, core::Range positions, KeyTile& tile) const {
+    while (!positions.empty()) {
+      const auto [page, row] = place_of(problem_, request, positions.begin);
+      const int in_page = std::min(positions.size(), problem_.cache.page_size - row);
+      const std::ptrdiff_t first = tile.count;
+      for (int key = 0; key < in_page; ++key) {
+        tile.places[first + key] = {page, row + key};
+        tile.positions[first + key] = positions.begin + key;
+      }
+      tile.count += in_page;
+      positions.begin += in_page;
+    }
   }
 
-  const core::MlaProblem& problem_;
+  const Problem& problem_;
+  const Attention& attention_;
   core::Divisor tile_keys_;
 };
 
+template <class Problem>
+void run_dense(const Problem& problem, const core::Launch& launch, const Routines& routines) {
+  const Attention attention(problem);
+  run(attention, VisibleKeys(problem, attention, routines.blocking.tile_keys), launch, routines);
+}
+
 }  // namespace
 
-void run_mla(const core::MlaProblem& problem, const core::Launch& launch, const Routines& routines) {
-  run_attention(Attention(problem), VisibleKeys(problem, routines.blocking.tile_keys), launch, routines);
+void run(const core::MlaProblem& problem, const core::Launch& launch, const Routines& routines) {
+  run_dense(problem, launch, routines);
+}
+
+void run(const core::AttentionProblem& problem, const core::Launch& launch, const Routines& routines) {
+  run_dense(problem, launch, routines);
 }
 
 }  // namespace latentia::cpu

@@ -26,8 +26,14 @@ struct Lines {
 
 class LineList {
  public:
+  explicit LineList(const Storage& storage) : storage_(storage) {}
+
   // Several keys are interleaved, because memory serves a few streams faster than one.
   Lines of(const KeyTile& tile) {
+    const int most_bytes = storage_.values_apart ? kMaxRowBytes / 2 : kMaxRowBytes;
+    const int key_bytes = std::min(tile.pages.keys.width * storage_.channel_bytes(), most_bytes);
+    const int value_bytes = std::min(tile.pages.values.width * storage_.channel_bytes(), most_bytes);
+    const int rope_bytes = std::min(tile.pages.rope.width * size_of(storage_.dtype), kMaxRopeBytes);
     int count = 0;
     for (int first = 0; first < tile.count; first += kKeyMultiple) {
       const auto add = [&](const std::byte* const* keys, int offset) {
@@ -37,11 +43,12 @@ class LineList {
         for (int offset = 0; offset < bytes; offset += kCacheLine) add(keys, offset);
         if (bytes > 0 && !part.is_aligned(kCacheLine)) add(keys, bytes - 1);
       };
-      const core::PagedCache& cache = *tile.cache;
-      const int latent_bytes = cache.latent.width * (is_fp8(cache) ? 1 : size_of(cache.dtype));
-      add_part(&tile.latent[first], cache.latent, std::min(latent_bytes, kMaxLatentBytes));
-      add_part(&tile.rope[first], cache.rope, std::min(cache.rope.width * size_of(cache.dtype), kMaxRopeBytes));
-      if (!is_fp8(cache) || core::has_fixed_scale(cache)) continue;
+      add_part(&tile.keys[first], tile.pages.keys, key_bytes);
+      add_part(&tile.rope[first], tile.pages.rope, rope_bytes);
+      add_part(&tile.values[first], tile.pages.values, value_bytes);
+      if (storage_.encoding != Encoding::kLatentFp8) continue;
+      const core::PagedCache& cache = *tile.pages.latent_cache;
+      if (core::has_fixed_scale(cache)) continue;
       for (int key = first; key < first + kKeyMultiple; ++key) {
         lines_[count++] = cache.scales.at(tile.places[key].page, tile.places[key].row);
       }
@@ -52,11 +59,12 @@ class LineList {
 
  private:
   // The rest of a wider row is left to the processor.
-  static constexpr int kMaxLatentBytes = 2048;
+  static constexpr int kMaxRowBytes = 2048;  // of a key and its values
   static constexpr int kMaxRopeBytes = 256;
   // Each part may end in one more line, and the scales have their own.
-  static constexpr int kMaxKeyLines = (kMaxLatentBytes + kMaxRopeBytes) / kCacheLine + 3;
+  static constexpr int kMaxKeyLines = (kMaxRowBytes + kMaxRopeBytes) / kCacheLine + 3;
 
+  const Storage& storage_;
   std::array<const std::byte*, kMaxTileKeys * kMaxKeyLines + 1> lines_;
 };
 
@@ -66,10 +74,10 @@ class LineList {
 
 // Scattered keys each miss the TLB. Asked for together, the page walks overlap; spread out, each stalls the arithmetic.
 // GCC drops a call to a function that does nothing but prefetch, unless it is inlined first.
-[[gnu::always_inline]] inline void prefetch_translations(const KeyTile& tile) {
-  for (int key = 0; key < tile.count; ++key) prefetch_to_l2(tile.latent[key]);
-  if (tile.count == 0 || tile.cache->rope.width == 0) return;
-  const int last_byte = tile.cache->rope.width * size_of(tile.cache->dtype) - 1;  // which may lie in the next page
+[[gnu::always_inline]] inline void prefetch_translations(const KeyTile& tile, const Storage& storage) {
+  for (int key = 0; key < tile.count; ++key) prefetch_to_l2(tile.keys[key]);
+  if (storage.widths.rope == 0) return;
+  const int last_byte = storage.widths.rope * size_of(storage.dtype) - 1;  // which may lie in the next page
   for (int key = 0; key < tile.count; ++key) prefetch_to_l2(tile.rope[key] + last_byte);
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <optional>
 
 #include "core/arrays.h"
 #include "core/paging.h"
@@ -11,29 +12,47 @@
 
 namespace latentia::cpu {
 
-struct Routines {
-  using Product = void (*)(const RowBlock&, const KeyTile&, core::Dtype keys, Lines ahead);
+// The steps of a split, in order. Those between `open` and `close` run once for each tile.
+struct Steps {
+  using Product = void (*)(const RowBlock&, const KeyTile&, core::Dtype stored, Lines ahead);
 
-  // These three take any count and alignment. `narrow` multiplies by the factor first; `blend` leaves its result in a.
+  // Whether the scores are [keys, block_rows] rather than [rows, tile_keys]. Keys must then have the queries' dtype.
+  bool rows_in_lanes;
+  std::size_t (*packed_floats)(int padded_rows, Widths);
+
+  void (*open)(const RowBlock&);             // clears the sums, once the queries are in place
+  Product score;                             // scores = scale * queries . keys
+  void (*weigh)(const RowBlock&, int keys);  // turns scores into weights, and updates the softmax and the decays
+  Product accumulate;                        // sums = decays * sums + scores . values
+  void (*close)(const RowBlock&);            // leaves the results in RowBlock::states and RowBlock::sums
+};
+
+struct StepChoice {
+  Steps few_rows;
+  Steps many_rows;
+};
+
+struct Routines {
+  // These take any count and alignment. `narrow` multiplies by the factor first; `blend` leaves its result in a.
   void (*widen)(const std::byte* source, core::Dtype, int count, float* target);
   void (*narrow)(const float* source, float factor, int count, core::Dtype, std::byte* target);
   void (*blend)(const core::Merged&, float* a, const float* b, int count);
+  // Writes zeros after the last value, up to a multiple of kKeyWidthMultiple at most.
+  void (*decode_e4m3)(const std::byte* codes, int count, core::Dtype, std::byte* target);
 
   // One token's latent values in an FP8 cache. `decode` gives code * scale in fp32, rounded to the dtype.
   void (*decode)(const core::PagedCache&, core::KeyPlace, core::Dtype, std::byte* target);
   void (*encode)(const float* values, const core::PagedCache&, core::KeyPlace);
 
-  Blocking blocking;
-  std::size_t (*packed_floats)(int padded_rows, int latent_width, int rope_width);
+  // These change a tile's base-2 logits. The bias is [padded rows, stride], in natural-log units.
+  void (*cap)(const RowBlock&, const KeyTile&, float limit);
+  void (*slope)(const RowBlock&, const KeyTile&, const Alibi&);
+  void (*add_bias)(const RowBlock&, const KeyTile&, const float* bias, std::ptrdiff_t stride);
+  void (*mask)(const RowBlock&, const KeyTile&, const VisibleRanges&);
 
-  // The steps of a split, in order. Those between `open` and `close` run once for each tile.
-  void (*open)(const RowBlock&);      // clears the sums, once the queries are in place
-  Product score = nullptr;            // scores = scale * queries . keys
-  Product score_bf16 = nullptr;       // replaces `score` for bf16 queries and keys of widths that need no padding
-  void (*weigh)(const RowBlock&);     // turns scores into weights, and updates states and decays
-  Product accumulate;                 // sums = decays * sums + scores . values
-  Product accumulate_bf16 = nullptr;  // goes with score_bf16, and rounds the weights to bf16
-  void (*close)(const RowBlock&);     // leaves the sums in RowBlock::sums
+  Blocking blocking;
+  std::optional<StepChoice> fp32;                 // fp32 queries, against keys and values of any dtype
+  std::optional<StepChoice> bf16 = std::nullopt;  // all three are bf16, and the weights are rounded to it
 };
 
 const Routines& portable_routines();
@@ -41,7 +60,7 @@ const Routines& portable_routines();
 const Routines& avx2_routines();
 const Routines& avx512_routines();
 const Routines& avx512_bf16_routines();
-const Routines& amx_routines();  // has the bf16 products alone
+const Routines& amx_routines();  // has the bf16 steps alone
 #endif
 
 // Those of the widest instruction set that this processor has.

@@ -27,7 +27,8 @@ struct PartialRow {
   void absorb(const Routines& routines, core::Softmax other_state, const float* other_sums);
 
   // Applies the sink logit, normalises, and stores the output, the LSE and, if asked for, the largest logit.
-  void write(const Routines& routines, const core::Results& results, RowIndex index) const;
+  // The gain multiplies the output.
+  void write(const Routines& routines, const core::Results& results, RowIndex index, float gain = 1) const;
 };
 
 }  // namespace latentia::cpu

@@ -1,6 +1,7 @@
 #include "cpu/schedule.h"
 
 #include <algorithm>
+#include <cmath>
 #include <cstdint>
 
 #include "cpu/threads.h"
@@ -9,42 +10,46 @@ namespace latentia::cpu {
 namespace {
 
 // Costs are rough times in nanoseconds.
+constexpr int kTimedWidth = 576 + 512;  // of a key and its values, for which the next two and Blocking::product_ns hold
 constexpr int kCostToReadKey = 60;
 constexpr int kCostToStartRow = 160;
+constexpr int kSoftmaxWidth = 64;  // channels that cost as much as the work that no width changes
 constexpr std::int64_t kCostPerThread = 20'000;
 // Enough splits that threads end close together, but none so short that starting and merging it shows.
 constexpr std::int64_t kSplitsPerThread = 16;
 constexpr std::int64_t kEfficientSplitCost = 160'000;
 constexpr int kInvariantSplitKeys = 512;
 
-std::int64_t cost_of(const Block& block, const Blocking& blocking) {
+std::int64_t cost_of(const Block& block, const Widths& widths, const Blocking& blocking) {
   const std::int64_t rows = block.rows.size();
   const auto per_key = static_cast<std::int64_t>(rows * blocking.product_ns) + kCostToReadKey;
-  return per_key * block.tiles * blocking.tile_keys + rows * kCostToStartRow;
+  const std::int64_t cost = per_key * block.tiles * blocking.tile_keys + rows * kCostToStartRow;
+  const double width = static_cast<double>(widths.multiply_adds() + kSoftmaxWidth) / (kTimedWidth + kSoftmaxWidth);
+  return std::llround(static_cast<double>(cost) * width);
 }
 
-int blocks_in(const Unit& unit, int heads, const Blocking& blocking) {
-  return core::ceil_div(unit.tokens * heads, blocking.block_rows);
+int blocks_in(const Unit& unit, int group, const Blocking& blocking) {
+  return core::ceil_div(unit.sequence.queries * group, blocking.block_rows);
 }
 
-std::vector<Block> make_blocks(const KeySource& keys, int heads, const Blocking& blocking) {
+std::vector<Block> make_blocks(const KeySource& keys, int group, const Blocking& blocking) {
   std::vector<Block> blocks;
   blocks.reserve(keys.units());
   for (int index = 0; index < keys.units(); ++index) {
     const Unit unit = keys.unit(index);
-    const int count = blocks_in(unit, heads, blocking);
-    for (int block = 0; block < count; ++block) {
-      const core::Range rows = even_share(unit.tokens * heads, block, count);
-      blocks.push_back({unit, rows, keys.tiles(unit, rows)});
+    const int count = blocks_in(unit, group, blocking);
+    for (int share = 0; share < count; ++share) {
+      Block& block = blocks.emplace_back(Block{unit, even_share(unit.sequence.queries * group, share, count)});
+      block.tiles = keys.tiles(block);
     }
   }
   return blocks;
 }
 
-// Enough for a unit that runs alone to fill a large machine.
-int invariant_splits(const Block& block, int heads, const Blocking& blocking) {
+// Enough for a dense request, or a sparse token, that runs alone to fill a large machine.
+int invariant_splits(const Block& block, const Attention& attention, const Blocking& blocking) {
   return std::min(core::ceil_div(block.tiles, kInvariantSplitKeys / blocking.tile_keys),
-                  kMaxSplits / blocks_in(block.unit, heads, blocking));
+                  kMaxSplits / (blocks_in(block.unit, attention.group, blocking) * attention.kv_heads));
 }
 
 std::int64_t balanced_splits(std::int64_t cost, std::int64_t total_cost, int threads) {
@@ -58,16 +63,16 @@ std::int64_t balanced_splits(std::int64_t cost, std::int64_t total_cost, int thr
 
 Schedule make_schedule(const Attention& attention, const KeySource& keys, const core::Launch& launch,
                        const Blocking& blocking) {
-  Schedule schedule{.blocks = make_blocks(keys, attention.heads, blocking)};
+  Schedule schedule{.blocks = make_blocks(keys, attention.group, blocking)};
   std::int64_t total_cost = 0;
-  for (const Block& block : schedule.blocks) total_cost += cost_of(block, blocking);
+  for (const Block& block : schedule.blocks) total_cost += cost_of(block, attention.storage.widths, blocking);
   schedule.threads = threads_for(total_cost, kCostPerThread, launch.device.processors);
   for (Block& block : schedule.blocks) {
     std::int64_t wanted = launch.splits;
     if (attention.batch_invariant) {
-      wanted = invariant_splits(block, attention.heads, blocking);
+      wanted = invariant_splits(block, attention, blocking);
     } else if (wanted == 0) {
-      wanted = balanced_splits(cost_of(block, blocking), total_cost, schedule.threads);
+      wanted = balanced_splits(cost_of(block, attention.storage.widths, blocking), total_cost, schedule.threads);
     }
     block.splits = static_cast<int>(std::clamp<std::int64_t>(wanted, 1, std::clamp(block.tiles, 1, kMaxSplits)));
   }

@@ -3,7 +3,7 @@
 
 #include "core/sparse.h"
 #include "cpu/attention.h"
-#include "cpu/mla.h"
+#include "cpu/run.h"
 
 namespace latentia::cpu {
 namespace {
@@ -19,12 +19,13 @@ class SelectedKeys final : public KeySource {
 
   Unit unit(int index) const override {
     const core::Query query = problem_.query(index);
-    return {query.request, query.token, problem_.is_padding(query) ? 0 : 1};
+    return {.request = query.request, .first_token = query.token, .sequence = {{}, problem_.is_padding(query) ? 0 : 1}};
   }
 
-  int tiles(const Unit& unit, core::Range /*rows*/) const override {
+  int tiles(const Block& block) const override {
     int entries = 0;
-    for (const core::KeyList& list : problem_.lists) entries += list.count({unit.request, unit.first_token});
+    for (const core::KeyList& list : problem_.lists)
+      entries += list.count({block.unit.request, block.unit.first_token});
     return core::ceil_div(entries, tile_keys_);
   }
 
@@ -41,9 +42,6 @@ class SelectedKeys final : public KeySource {
     }
   }
 
-  // Every head of a token sees the same keys.
-  void mask(const Block& /*block*/, const KeyTile& /*tile*/, float* /*scores*/) const override {}
-
  private:
   // Returns the first entry that it did not read.
   int fill(const core::KeyList& list, core::Query query, core::Range entries, KeyTile& tile) const {
@@ -55,7 +53,7 @@ class SelectedKeys final : public KeySource {
       tile.places[count] = place;
       count += place.is_live() ? 1 : 0;
     }
-    tile.cache = &list.cache;
+    tile.pages = KeyPages::of(list.cache);
     tile.count = count;
     return entry;
   }
@@ -66,8 +64,8 @@ class SelectedKeys final : public KeySource {
 
 }  // namespace
 
-void run_mla(const core::SparseMlaProblem& problem, const core::Launch& launch, const Routines& routines) {
-  run_attention(Attention(problem), SelectedKeys(problem, routines.blocking.tile_keys), launch, routines);
+void run(const core::SparseMlaProblem& problem, const core::Launch& launch, const Routines& routines) {
+  run(Attention(problem), SelectedKeys(problem, routines.blocking.tile_keys), launch, routines);
 }
 
 }  // namespace latentia::cpu

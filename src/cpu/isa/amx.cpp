@@ -13,11 +13,13 @@
 #include <algorithm>
 #include <array>
 #include <cstddef>
+#include <optional>
 
 #include "cpu/isa/avx512.h"
 #include "cpu/routines.h"
 #include "cpu/simd/formats.h"
 #include "cpu/simd/softmax.h"
+#include "cpu/simd/transpose.h"
 
 LATENTIA_BEGIN_TARGET
 namespace latentia::cpu::amx {
@@ -31,39 +33,43 @@ constexpr int kTileKeys = kBlocking.tile_keys;
 constexpr int kGroup = tmm::kRows;
 constexpr int kDepth = tmm::kRowBytes / Bf16::kBytes;  // of one instruction's dot products, and the width of a slab
 constexpr std::ptrdiff_t kLine = sizeof(Floats);
-static_assert(kLine == tmm::kRowBytes && kGroup == kRowMultiple && kRopeMultiple % kDepth == 0);
+static_assert(kLine == tmm::kRowBytes && kGroup == kRowMultiple && kKeyWidthMultiple % kDepth == 0);
 
 // What RowBlock::packed holds, in lines of one vector.
 struct Packed {
   explicit Packed(const RowBlock& block)
       : rows(round_up(block.rows, kGroup)),
-        slabs(block.latent_width / kDepth),
-        key_lines((block.latent_width + block.rope_width) / kDepth),
+        slabs(block.widths.value / kDepth),
+        key_lines(block.widths.whole_key() / kDepth),
+        rope_lines(block.widths.rope / kDepth),
         sums(reinterpret_cast<Floats*>(block.packed)),
         zeros(sums + slabs * rows * 2),
-        queries(zeros + key_lines),
+        queries(zeros + std::max(key_lines, slabs)),
         weights(queries + rows * key_lines),
         keys(weights + kTileKeys / kDepth * rows),
         values(keys + 2 * kGroup * key_lines) {}
 
+  std::ptrdiff_t main_lines() const { return key_lines - rope_lines; }
   Floats* sums_of(int slab, int row) const { return sums + (slab * rows + row) * 2; }
   Floats* weights_of(int key, int row) const { return weights + key / kDepth * rows + row; }
 
   std::ptrdiff_t rows;  // padded
   std::ptrdiff_t slabs;
   std::ptrdiff_t key_lines;
-  Floats* sums;     // [slabs, rows, 2], with channels in the order that pair_values gives
-  Floats* zeros;    // [key_lines]: the key that pads a tile
-  Floats* queries;  // [groups, pairs of channels], with a row in each lane
-  Floats* weights;  // [kTileKeys / kDepth, rows]
-  Floats* keys;     // [2 * kGroup, key_lines]: copies of those that cannot be read in place
-  Floats* values;   // [pairs of keys, 2]: one slab
+  std::ptrdiff_t rope_lines;  // the last of those
+  Floats* sums;               // [slabs, rows, 2], with channels in the order that pair_values gives
+  Floats* zeros;              // the key, and the values, that pad a tile
+  Floats* queries;            // [groups, pairs of channels], with a row in each lane
+  Floats* weights;            // [kTileKeys / kDepth, rows]
+  Floats* keys;               // [2 * kGroup, key_lines]: copies of those that cannot be read in place
+  Floats* values;             // [pairs of keys, 2]: one slab
 };
 
-std::size_t packed_floats(int rows, int latent_width, int rope_width) {
-  const std::size_t key_lines = (latent_width + rope_width) / kDepth;
-  const std::size_t row_lines = latent_width / kLanes + key_lines + kTileKeys / kDepth;
-  return (rows * row_lines + (1 + 2 * kGroup) * key_lines + kTileKeys) * kLanes;
+std::size_t packed_floats(int rows, Widths widths) {
+  const std::size_t key_lines = widths.whole_key() / kDepth;
+  const std::size_t slabs = widths.value / kDepth;
+  const std::size_t row_lines = 2 * slabs + key_lines + kTileKeys / kDepth;
+  return (rows * row_lines + std::max(key_lines, slabs) + 2 * kGroup * key_lines + kTileKeys) * kLanes;
 }
 
 // Where one register is loaded from, and how far that moves for each kDepth of the summed axis.
@@ -103,40 +109,12 @@ template <int kLefts, int kRights, bool kStreamsRight>
 // Lanes 0 to 15 are those of a, and 16 to 31 those of b.
 Floats pick(Floats a, Floats b, Words lanes) { return _mm512_permutex2var_ps(a, bits_as<__m512i>(lanes), b); }
 
-// Of 16 x 16 words. Interleaving the two halves four times swaps the bits of the row with those of the column.
-[[gnu::always_inline]] inline void transpose(const Floats* source, std::ptrdiff_t stride, Floats (&lines)[kGroup]) {
-  const Words low{0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23};
-  LATENTIA_UNROLL
-  for (int line = 0; line < kGroup; ++line) lines[line] = source[line * stride];
-  LATENTIA_UNROLL
-  for (int round = 0; round < 4; ++round) {
-    Floats mixed[kGroup];
-    LATENTIA_UNROLL
-    for (int line = 0; line < kGroup; ++line) {
-      mixed[line] = pick(lines[line / 2], lines[line / 2 + kGroup / 2], line % 2 == 0 ? low : low + kLanes / 2);
-    }
-    LATENTIA_UNROLL
-    for (int line = 0; line < kGroup; ++line) lines[line] = mixed[line];
-  }
-}
-
 void open(const RowBlock& block) {
   const Packed packed(block);
   for (Floats* line = packed.sums; line != packed.queries; ++line) *line = Floats{};
-  const auto* plain = reinterpret_cast<const Floats*>(block.queries);
-  for (int row = 0; row < packed.rows; row += kGroup) {
-    for (int line = 0; line < packed.key_lines; ++line) {
-      Floats pairs[kGroup];
-      transpose(plain + row * packed.key_lines + line, packed.key_lines, pairs);
-      Floats* target = packed.queries + row * packed.key_lines + line * kGroup;
-      LATENTIA_UNROLL
-      for (int pair = 0; pair < kGroup; ++pair) target[pair] = pairs[pair];
-    }
-  }
+  put_rows_in_lanes(reinterpret_cast<const Floats*>(block.queries), packed.rows, packed.key_lines, packed.queries);
   tmm::configure();
 }
-
-using KeyRows = std::array<const std::byte*, kMaxTileKeys>;
 
 KeyRows padded_with_zeros(KeyRows keys, int count, const Packed& packed) {
   std::fill(keys.begin() + count, keys.end(), reinterpret_cast<const std::byte*>(packed.zeros));
@@ -160,7 +138,7 @@ Operand key_operand(const std::byte* const* keys, int lines, Floats* copies, std
 
 // Two groups of keys.
 struct KeyOperands {
-  std::array<Operand, 2> latent;
+  std::array<Operand, 2> main;
   std::array<Operand, 2> rope;
 };
 
@@ -178,8 +156,8 @@ void score_groups(const RowBlock& block, const Packed& packed, const KeyOperands
     tmm::zero<3>();
   }
   // The keys stay in L1 while the queries pass through it.
-  multiply<2, kGroups, true>(keys.latent, queries_from(0), packed.slabs, prefetcher);
-  multiply<2, kGroups, true>(keys.rope, queries_from(packed.slabs), packed.key_lines - packed.slabs, prefetcher);
+  multiply<2, kGroups, true>(keys.main, queries_from(0), packed.main_lines(), prefetcher);
+  multiply<2, kGroups, true>(keys.rope, queries_from(packed.main_lines()), packed.rope_lines, prefetcher);
 
   Floats dots[kGroups][2][kGroup];
   tmm::store<0>(dots[0][0], kLine);
@@ -200,9 +178,9 @@ void score_groups(const RowBlock& block, const Packed& packed, const KeyOperands
   }
 }
 
-void score(const RowBlock& block, const KeyTile& tile, core::Dtype /*keys*/, Lines ahead) {
+void score(const RowBlock& block, const KeyTile& tile, core::Dtype /*stored*/, Lines ahead) {
   const Packed packed(block);
-  const KeyRows latent = padded_with_zeros(tile.latent, tile.count, packed);
+  const KeyRows main = padded_with_zeros(tile.keys, tile.count, packed);
   const KeyRows rope = padded_with_zeros(tile.rope, tile.count, packed);
   const int passes = core::ceil_div(tile.count, 2 * kGroup) * core::ceil_div(block.rows, 2 * kGroup);
   BurstPrefetcher prefetcher(ahead, passes * packed.key_lines);
@@ -211,9 +189,8 @@ void score(const RowBlock& block, const KeyTile& tile, core::Dtype /*keys*/, Lin
     for (int half = 0; half < 2; ++half) {
       const int first = key + half * kGroup;
       Floats* copies = packed.keys + half * kGroup * packed.key_lines;
-      keys.latent[half] = key_operand(&latent[first], packed.slabs, copies, packed.key_lines);
-      keys.rope[half] =
-          key_operand(&rope[first], packed.key_lines - packed.slabs, copies + packed.slabs, packed.key_lines);
+      keys.main[half] = key_operand(&main[first], packed.main_lines(), copies, packed.key_lines);
+      keys.rope[half] = key_operand(&rope[first], packed.rope_lines, copies + packed.main_lines(), packed.key_lines);
     }
     int row = 0;
     for (; row + kGroup < packed.rows; row += 2 * kGroup) score_groups<2>(block, packed, keys, key, row, prefetcher);
@@ -222,10 +199,9 @@ void score(const RowBlock& block, const KeyTile& tile, core::Dtype /*keys*/, Lin
 }
 
 // Weights are rounded to bf16 after their mass is summed. A row's sums are touched only if its peak rose.
-void weigh_and_round(const RowBlock& block) {
-  const Packed packed(block);
+void round_and_decay(const RowBlock& block, const Packed& packed) {
   for (int row = 0; row < block.rows; ++row) {
-    const float decay = weigh_row<kTileKeys>(block, row);
+    const float decay = block.decays[row];
     const float* weights = block.scores + row * kTileKeys;
     LATENTIA_UNROLL
     for (int key = 0; key < kTileKeys; key += kDepth) {
@@ -273,9 +249,10 @@ void accumulate_groups(const Packed& packed, int slab, int row, int steps, Burst
   }
 }
 
-void accumulate(const RowBlock& block, const KeyTile& tile, core::Dtype /*keys*/, Lines ahead) {
+void accumulate(const RowBlock& block, const KeyTile& tile, core::Dtype /*stored*/, Lines ahead) {
   const Packed packed(block);
-  const KeyRows values = padded_with_zeros(tile.latent, tile.count, packed);
+  round_and_decay(block, packed);
+  const KeyRows values = padded_with_zeros(tile.values, tile.count, packed);
   const int steps = core::ceil_div(tile.count, kDepth);
   BurstPrefetcher prefetcher(ahead, packed.slabs * steps * (1 + core::ceil_div(block.rows, 2 * kGroup)));
   for (int slab = 0; slab < packed.slabs; ++slab) {
@@ -313,14 +290,15 @@ const latentia::cpu::Routines& latentia::cpu::amx_routines() {
   static const Routines routines = [] {
     Routines tiled = avx512_bf16_routines();
     tiled.blocking = amx::kBlocking;
-    tiled.packed_floats = amx::packed_floats;
-    tiled.open = amx::open;
-    tiled.score = nullptr;
-    tiled.score_bf16 = amx::score;
-    tiled.weigh = amx::weigh_and_round;
-    tiled.accumulate = nullptr;
-    tiled.accumulate_bf16 = amx::accumulate;
-    tiled.close = amx::close;
+    const Steps steps{.rows_in_lanes = false,
+                      .packed_floats = amx::packed_floats,
+                      .open = amx::open,
+                      .score = amx::score,
+                      .weigh = amx::weigh<amx::kTileKeys>,
+                      .accumulate = amx::accumulate,
+                      .close = amx::close};
+    tiled.fp32 = std::nullopt;
+    tiled.bf16 = {steps, steps};
     return tiled;
   }();
   return routines;

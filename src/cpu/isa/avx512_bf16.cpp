@@ -5,8 +5,7 @@
 #include "cpu/isa/avx512.h"
 
 #include "cpu/routines.h"
-#include "cpu/simd/fp8.h"
-#include "cpu/simd/products.h"
+#include "cpu/simd/table.h"
 
 LATENTIA_BEGIN_TARGET
 namespace latentia::cpu::avx512_bf16 {
@@ -25,34 +24,48 @@ struct PairedOperands {
   }
 };
 
-void score_bf16(const RowBlock& block, const KeyTile& tile, core::Dtype /*keys*/, Lines ahead) {
+void score_bf16(const RowBlock& block, const KeyTile& tile, core::Dtype /*stored*/, Lines ahead) {
   score_with<PairedOperands>(block, tile, ahead);
 }
 
 constexpr int kSlabVectors = 4;
 constexpr int kSlabWidth = kSlabVectors * kLanes;
-static_assert(kLatentMultiple % kSlabWidth == 0);
+static_assert(kValueWidthMultiple % kSlabWidth == 0);
 
 // A slab of a tile's values, with the same channel of two keys in each lane. It stays in L1 for all rows.
 using PairedValues = Floats[kTileKeys / 2][kSlabVectors];
 
-// Each row's weights become bf16, at the start of the row. Their mass has been summed already.
-void round_weights(const RowBlock& block) {
-  for (float* row = block.scores; row != block.scores + block.rows * kTileKeys; row += kTileKeys) {
-    LATENTIA_UNROLL
-    for (int key = 0; key < kTileKeys; key += 2 * kLanes) {
-      store(row + key / 2, _mm512_cvtne2ps_pbh(load(row + key + kLanes), load(row + key)));
-    }
-  }
-}
-
-// Of the 32 values of each argument, those from kFirst on.
-template <int kFirst>
+// Of the 32 values of each argument, the 16 from kFirstEven and from kFirstOdd on.
+template <int kFirstEven, int kFirstOdd = kFirstEven>
 Floats interleave(Floats even, Floats odd) {
-  const Words lanes = Words{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15} + kFirst;
-  const Words sources = lanes | (lanes + 2 * kLanes) << 16;
+  const Words lanes = Words{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  const Words sources = (lanes + kFirstEven) | (lanes + kFirstOdd + 2 * kLanes) << 16;
   return bits_as<Floats>(
       _mm512_permutex2var_epi16(bits_as<__m512i>(even), bits_as<__m512i>(sources), bits_as<__m512i>(odd)));
+}
+
+Floats round_both(const float* low, const float* high) {
+  return bits_as<Floats>(_mm512_cvtne2ps_pbh(load(high), load(low)));
+}
+
+// The bf16 weights of keys 2n and 2n + 1 replace that of key n. Their mass has been summed already.
+void round_weights(const RowBlock block, int pairs) {
+  if (block.has_rows_in_lanes()) {
+    for (int pair = 0; pair < pairs; ++pair) {
+      for (int row = 0; row < block.rows; row += kLanes) {
+        const Floats halves = round_both(block.score(row, 2 * pair), block.score(row, 2 * pair + 1));
+        store(block.score(row, pair), interleave<0, kLanes>(halves, halves));
+      }
+    }
+    return;
+  }
+  for (int row = 0; row < block.rows; ++row) {
+    float* weights = block.score(row, 0);
+    LATENTIA_UNROLL
+    for (int key = 0; key < kTileKeys; key += 2 * kLanes) {
+      store(weights + key / 2, round_both(weights + key, weights + key + kLanes));
+    }
+  }
 }
 
 [[gnu::always_inline]] inline void pair_values(const KeyTile& tile, std::ptrdiff_t channel, PairedValues& paired,
@@ -62,8 +75,8 @@ Floats interleave(Floats even, Floats odd) {
     for (int column = 0; column < kSlabVectors; column += 2) {
       prefetcher.step();
       const std::ptrdiff_t offset = (channel + column * kLanes) * Bf16::kBytes;
-      const Floats even = in_register(load(tile.latent[key] + offset));
-      const Floats odd = key + 1 < tile.count ? in_register(load(tile.latent[key + 1] + offset)) : Floats{};
+      const Floats even = in_register(load(tile.values[key] + offset));
+      const Floats odd = key + 1 < tile.count ? in_register(load(tile.values[key + 1] + offset)) : Floats{};
       paired[key / 2][column] = interleave<0>(even, odd);
       paired[key / 2][column + 1] = interleave<kLanes>(even, odd);
     }
@@ -73,7 +86,6 @@ Floats interleave(Floats even, Floats odd) {
 template <int kRows>
 [[gnu::noinline]] Prefetcher accumulate_slab(const RowBlock& block, std::ptrdiff_t first_row, std::ptrdiff_t channel,
                                              const PairedValues& paired, int pairs, Prefetcher prefetcher) {
-  const float* weights = block.scores + first_row * kTileKeys;
   Floats sums[kRows][kSlabVectors] = {};
   for (std::ptrdiff_t pair = 0; pair < pairs; ++pair) {
     prefetcher.step();
@@ -82,7 +94,7 @@ template <int kRows>
     for (int column = 0; column < kSlabVectors; ++column) values[column] = in_register(paired[pair][column]);
     LATENTIA_UNROLL
     for (std::ptrdiff_t row = 0; row < kRows; ++row) {
-      const Floats weight = in_register(splat(weights[row * kTileKeys + pair]));
+      const Floats weight = in_register(splat_word(block.score(first_row + row, pair)));
       LATENTIA_UNROLL
       for (int column = 0; column < kSlabVectors; ++column) {
         sums[row][column] = PairedOperands::add_product(weight, values[column], sums[row][column]);
@@ -93,15 +105,15 @@ template <int kRows>
   return prefetcher;
 }
 
-void accumulate_bf16(const RowBlock& block, const KeyTile& tile, core::Dtype /*keys*/, Lines ahead) {
-  round_weights(block);
+void accumulate_bf16(const RowBlock& block, const KeyTile& tile, core::Dtype /*stored*/, Lines ahead) {
   const int pairs = core::ceil_div(tile.count, 2);
+  round_weights(block, pairs);
   const int steps_per_pair = kSlabVectors / 2 + core::ceil_div(block.rows, kGroupRows);
-  Prefetcher prefetcher(ahead, std::int64_t{block.latent_width} / kSlabWidth * pairs * steps_per_pair);
-  for (std::ptrdiff_t channel = 0; channel < block.latent_width; channel += kSlabWidth) {
+  Prefetcher prefetcher(ahead, std::int64_t{block.widths.value} / kSlabWidth * pairs * steps_per_pair);
+  for (std::ptrdiff_t channel = 0; channel < block.widths.value; channel += kSlabWidth) {
     PairedValues paired;
     pair_values(tile, channel, paired, prefetcher);
-    for_each_group(block.rows, ahead, [&](auto rows, int first_row, Lines /*share*/) {
+    for_each_group<kGroupRows>(block.rows, [&](auto rows, int first_row) {
       prefetcher = accumulate_slab<rows>(block, first_row, channel, paired, pairs, prefetcher);
     });
   }
@@ -118,6 +130,11 @@ void decode_flushed(const core::PagedCache& cache, core::KeyPlace place, core::D
   decode(cache, place, dtype, target);
 }
 
+void decode_e4m3_flushed(const std::byte* codes, int count, core::Dtype dtype, std::byte* target) {
+  if (dtype == core::Dtype::kBfloat16) return decode_e4m3_as<FlushedBf16>(codes, count, target);
+  decode_e4m3(codes, count, dtype, target);
+}
+
 }  // namespace
 }  // namespace latentia::cpu::avx512_bf16
 LATENTIA_END_TARGET
@@ -126,8 +143,9 @@ const latentia::cpu::Routines& latentia::cpu::avx512_bf16_routines() {
   static const Routines routines = [] {
     Routines extended = avx512_routines();
     extended.decode = avx512_bf16::decode_flushed;
-    extended.score_bf16 = avx512_bf16::score_bf16;
-    extended.accumulate_bf16 = avx512_bf16::accumulate_bf16;
+    extended.decode_e4m3 = avx512_bf16::decode_e4m3_flushed;
+    extended.bf16 =
+        avx512_bf16::steps_with<avx512_bf16::PairedOperands>(avx512_bf16::score_bf16, avx512_bf16::accumulate_bf16);
     return extended;
   }();
   return routines;

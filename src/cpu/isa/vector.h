@@ -14,6 +14,7 @@ inline constexpr int kLanes = LATENTIA_LANES;
 
 using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Words = std::uint32_t __attribute__((vector_size(4 * kLanes)));
+using Ints = std::int32_t __attribute__((vector_size(4 * kLanes)));
 using Halves = std::uint16_t __attribute__((vector_size(2 * kLanes)));
 using Bytes = std::int8_t __attribute__((vector_size(2 * kLanes)));
 using Shorts = std::uint16_t __attribute__((vector_size(4 * kLanes)));
@@ -58,6 +59,9 @@ inline Floats in_register(Floats vector) {
 
 // Subtracting zero, unlike adding it, is no operation at all.
 inline Floats splat(float value) { return value - Floats{}; }
+
+// Four bytes in every lane: an fp32 value, or two bf16 ones.
+inline Floats splat_word(const void* source) { return bits_as<Floats>(Words{} + load<std::uint32_t>(source)); }
 
 }  // namespace latentia::cpu::LATENTIA_ISA
 LATENTIA_END_TARGET

@@ -1,8 +1,10 @@
-// A token's latent values to and from the FP8 formats.
+// Rows of e4m3 codes, and a token's latent values to and from the FP8 formats.
 #pragma once
 
+#include <array>
 #include <cmath>
 #include <cstddef>
+#include <cstring>
 
 #include "core/fp8.h"
 #include "core/paging.h"
@@ -49,6 +51,20 @@ inline void decode_as(const core::PagedCache& cache, core::KeyPlace place, std::
 
 inline void decode(const core::PagedCache& cache, core::KeyPlace place, core::Dtype dtype, std::byte* target) {
   with_format(dtype, [&]<class Format>(Format) { decode_as<Format>(cache, place, target); });
+}
+
+template <class Format>
+inline void decode_e4m3_as(const std::byte* codes, int count, std::byte* target) {
+  const int whole = count / (2 * kLanes) * (2 * kLanes);
+  decode_group<Format>(codes, whole, 1, 0x1p8F, target);
+  if (whole == count) return;
+  std::array<std::byte, 2 * kLanes> tail{};
+  std::memcpy(tail.data(), codes + whole, count - whole);
+  decode_group<Format>(tail.data(), tail.size(), 1, 0x1p8F, target + whole * Format::kBytes);
+}
+
+inline void decode_e4m3(const std::byte* codes, int count, core::Dtype dtype, std::byte* target) {
+  with_format(dtype, [&]<class Format>(Format) { decode_e4m3_as<Format>(codes, count, target); });
 }
 
 inline float scale_for(const float* values, int count) {

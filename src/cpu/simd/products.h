@@ -1,9 +1,11 @@
-// The two matrix products of a tile. Both read keys where they lie and widen them in registers.
+// The scores of a few rows, and the weighted values of any number. Both products read keys where they lie and widen
+// them in registers.
 //
 // Vectors run along a key's values in both, so no row is ever padding and nothing is transposed. Rows are taken in
 // groups of up to kGroupRows, each with a few columns of sums in registers.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <type_traits>
@@ -26,21 +28,34 @@ inline constexpr int kGroupRows = 6;
 template <int kRows>
 inline constexpr int kColumns = 4 * (kRows + 1) + 2 <= kRegisters ? 4 : 2;
 
-template <int kRows = kGroupRows, class Visitor>
-inline void with_row_count(int rows, Visitor visit) {
-  if (rows == kRows) return visit(std::integral_constant<int, kRows>{});
-  if constexpr (kRows > 1) with_row_count<kRows - 1>(rows, visit);
+template <int kMost, class Visitor>
+inline void with_count(int count, Visitor visit) {
+  if (count == kMost) return visit(std::integral_constant<int, kMost>{});
+  if constexpr (kMost > 1) with_count<kMost - 1>(count, visit);
 }
 
-// Groups are as even as can be, because a small one has too few sums to hide the latency of a multiply-add.
-template <class Visitor>
-inline void for_each_group(int rows, Lines ahead, Visitor visit) {
-  const int groups = core::ceil_div(rows, kGroupRows);
-  for (int group = 0; group < groups; ++group) {
-    const core::Range own = even_share(rows, group, groups);
-    with_row_count(own.size(), [&](auto count) { visit(count, own.begin, ahead.share(group, groups)); });
+// Calls visit(size, first) for groups of up to kMost. They are as even as can be, because a small one has too few sums
+// to hide the latency of a multiply-add.
+template <int kMost, class Visitor>
+inline void for_each_group(int count, Visitor visit) {
+  const int groups = core::ceil_div(count, kMost);
+  const int small = count / groups;
+  for (int group = 0, first = 0; group < groups; ++group) {
+    const int size = small + (group < count % groups ? 1 : 0);
+    with_count<kMost>(size, [&](auto constant) { visit(constant, first); });
+    first += size;
   }
 }
+
+// Each group of rows prefetches its share of the lines.
+template <class Visitor>
+inline void for_each_row_group(int rows, Lines ahead, Visitor visit) {
+  const int groups = core::ceil_div(rows, kGroupRows);
+  int group = 0;
+  for_each_group<kGroupRows>(rows, [&](auto size, int first) { visit(size, first, ahead.share(group++, groups)); });
+}
+
+inline void clear_sums(const RowBlock& block) { std::fill_n(block.sums, block.rows * block.widths.value, 0.0F); }
 
 // fp32 queries against keys of any format.
 template <class Format>
@@ -76,16 +91,16 @@ template <class Operands, int kRows, int kKeys>
 template <class Operands, int kRows>
 [[gnu::noinline]] void score_group(const RowBlock block, std::ptrdiff_t first_row, const KeyTile& tile, Lines ahead) {
   constexpr int kKeys = kColumns<kRows>;
-  const std::ptrdiff_t width = block.latent_width + block.rope_width;
+  const std::ptrdiff_t width = block.widths.whole_key();
   const std::ptrdiff_t stride = width * Operands::kQueryBytes;
-  const std::byte* latent = block.queries + first_row * stride;
-  const std::byte* rope = latent + std::ptrdiff_t{block.latent_width} * Operands::kQueryBytes;
+  const std::byte* queries = block.queries + first_row * stride;
+  const std::byte* rope = queries + std::ptrdiff_t{block.widths.key} * Operands::kQueryBytes;
   float* scores = block.scores + first_row * kTileKeys;
   Prefetcher prefetcher(ahead, core::ceil_div(tile.count, kKeys) * (width / Operands::kStep));
   for (int key = 0; key < tile.count; key += kKeys) {
     Floats dots[kRows * kKeys + 2] = {};  // two spare, since they are summed in fours
-    add_dot_products<Operands, kRows, kKeys>(latent, stride, &tile.latent[key], block.latent_width, dots, prefetcher);
-    add_dot_products<Operands, kRows, kKeys>(rope, stride, &tile.rope[key], block.rope_width, dots, prefetcher);
+    add_dot_products<Operands, kRows, kKeys>(queries, stride, &tile.keys[key], block.widths.key, dots, prefetcher);
+    add_dot_products<Operands, kRows, kKeys>(rope, stride, &tile.rope[key], block.widths.rope, dots, prefetcher);
     LATENTIA_UNROLL
     for (int first = 0; first < kRows * kKeys; first += 4) {
       const FourFloats logits = sum_each(dots[first], dots[first + 1], dots[first + 2], dots[first + 3]) * block.scale;
@@ -99,19 +114,19 @@ template <class Operands, int kRows>
 
 template <class Operands>
 inline void score_with(const RowBlock& block, const KeyTile& tile, Lines ahead) {
-  for_each_group(block.rows, ahead, [&](auto rows, int first_row, Lines share) {
+  for_each_row_group(block.rows, ahead, [&](auto rows, int first_row, Lines share) {
     score_group<Operands, rows>(block, first_row, tile, share);
   });
 }
 
-inline void score(const RowBlock& block, const KeyTile& tile, core::Dtype keys, Lines ahead) {
-  with_format(keys, [&]<class Format>(Format) { score_with<WidenedOperands<Format>>(block, tile, ahead); });
+inline void score(const RowBlock& block, const KeyTile& tile, core::Dtype stored, Lines ahead) {
+  with_format(stored, [&]<class Format>(Format) { score_with<WidenedOperands<Format>>(block, tile, ahead); });
 }
 
 template <int kRows, int kVectors>
 [[gnu::always_inline]] inline void add_to_sums(const RowBlock& block, std::ptrdiff_t first_row, std::ptrdiff_t channel,
                                                const Floats (&tile_sums)[kRows][kVectors]) {
-  const std::ptrdiff_t stride = block.latent_width;
+  const std::ptrdiff_t stride = block.widths.value;
   const float* decays = block.decays + first_row;
   float* sums = block.sums + first_row * stride + channel;
   LATENTIA_UNROLL
@@ -130,9 +145,8 @@ template <class Format, int kRows>
                                         Lines ahead) {
   constexpr int kVectors = kColumns<kRows>;
   constexpr int kStep = kVectors * kLanes;
-  const float* weights = block.scores + first_row * kTileKeys;
-  Prefetcher prefetcher(ahead, std::int64_t{tile.count} * (block.latent_width / kStep));
-  for (std::ptrdiff_t index = 0; index < block.latent_width; index += kStep) {
+  Prefetcher prefetcher(ahead, std::int64_t{tile.count} * (block.widths.value / kStep));
+  for (std::ptrdiff_t index = 0; index < block.widths.value; index += kStep) {
     // The tile is summed on its own, so that rounding errors grow with the number of tiles and not of keys.
     Floats sums[kRows][kVectors] = {};
     for (std::ptrdiff_t key = 0; key < tile.count; ++key) {
@@ -140,11 +154,11 @@ template <class Format, int kRows>
       Floats values[kVectors];
       LATENTIA_UNROLL
       for (std::ptrdiff_t column = 0; column < kVectors; ++column) {
-        values[column] = Format::read(tile.latent[key] + (index + column * kLanes) * Format::kBytes);
+        values[column] = Format::read(tile.values[key] + (index + column * kLanes) * Format::kBytes);
       }
       LATENTIA_UNROLL
       for (std::ptrdiff_t row = 0; row < kRows; ++row) {
-        const Floats weight = splat(weights[row * kTileKeys + key]);
+        const Floats weight = splat(*block.score(first_row + row, key));
         LATENTIA_UNROLL
         for (int column = 0; column < kVectors; ++column) {
           sums[row][column] = multiply_add(weight, values[column], sums[row][column]);
@@ -155,9 +169,9 @@ template <class Format, int kRows>
   }
 }
 
-inline void accumulate(const RowBlock& block, const KeyTile& tile, core::Dtype keys, Lines ahead) {
-  with_format(keys, [&]<class Format>(Format) {
-    for_each_group(block.rows, ahead, [&](auto rows, int first_row, Lines share) {
+inline void accumulate(const RowBlock& block, const KeyTile& tile, core::Dtype stored, Lines ahead) {
+  with_format(stored, [&]<class Format>(Format) {
+    for_each_row_group(block.rows, ahead, [&](auto rows, int first_row, Lines share) {
       accumulate_group<Format, rows>(block, first_row, tile, share);
     });
   });

@@ -1,7 +1,7 @@
 // Threads take splits from a queue. A block with one split is finished at once; the others leave partial rows, which
 // are then merged in key order, so no result depends on which thread ran what. When the partial rows would pass a fixed
 // budget, the batch runs in several waves.
-#include "cpu/mla.h"
+#include "cpu/run.h"
 
 #include <algorithm>
 #include <cstddef>
@@ -70,15 +70,16 @@ Wave take_wave(std::span<const Block>& blocks, const Blocking& blocking) {
 
 void finish_rows(const Attention& attention, const Routines& routines, const Block& block, core::Range rows,
                  Partials partials) {
-  for (int row = rows.begin; row < rows.end; ++row) {
+  const float gain = attention.value_scale.at(block.unit.request, block.unit.kv_head) * attention.dropout.gain;
+  block.for_rows(rows, attention.group, [&](int row, RowIndex index) {
     const Partials first = partials.from(row);
-    PartialRow whole{.state = *first.states, .sums = first.sums, .width = attention.cache.value_width()};
+    PartialRow whole{.state = *first.states, .sums = first.sums, .width = attention.storage.widths.value};
     for (std::ptrdiff_t split = 1; split < block.splits; ++split) {
       const Partials other = first.from(split * block.rows.size());
       whole.absorb(routines, *other.states, other.sums);
     }
-    whole.write(routines, attention.results, block.index_of(row, attention.heads));
-  }
+    whole.write(routines, attention.results, index, gain);
+  });
 }
 
 void run_wave(const Attention& attention, const KeySource& keys, const Routines& routines, const Wave& wave,
@@ -111,8 +112,7 @@ void run_wave(const Attention& attention, const KeySource& keys, const Routines&
 
 }  // namespace
 
-void run_attention(const Attention& attention, const KeySource& keys, const core::Launch& launch,
-                   const Routines& routines) {
+void run(const Attention& attention, const KeySource& keys, const core::Launch& launch, const Routines& routines) {
   const Schedule schedule = make_schedule(attention, keys, launch, routines.blocking);
   for (std::span<const Block> blocks = schedule.blocks; !blocks.empty();) {
     run_wave(attention, keys, routines, take_wave(blocks, routines.blocking), schedule.threads);

@@ -1,0 +1,46 @@
+// Brings queries, keys and values into the form that a block's products read.
+#pragma once
+
+#include <cstddef>
+
+#include "cpu/attention.h"
+#include "cpu/routines.h"
+
+namespace latentia::cpu {
+
+// Whether the queries are bf16 and the keys bf16 or FP8. A latent cache's widths must also need no padding.
+bool suits_bf16_products(const Attention& attention);
+
+// The widths that the products see.
+Widths padded_widths(const Storage& storage);
+
+class Operands {
+ public:
+  Operands(const Attention& attention, const Routines& routines, int rows, bool keys_are_scattered);
+
+  // Enough for any block of the call.
+  static std::size_t staging_floats(const Attention& attention, const Routines& routines);
+
+  const Steps& steps() const { return steps_; }
+  core::Dtype key_dtype() const { return stages_keys_ ? dtype_ : attention_.storage.dtype; }
+  core::Dtype value_dtype() const { return stages_values_ ? dtype_ : attention_.storage.dtype; }
+
+  // Rows up to a multiple of kRowMultiple are zeros.
+  void load_queries(const Block& block, std::byte* target) const;
+  // Points the tile at copies of what cannot be read in place: decoded, padded or widened.
+  void stage(KeyTile& tile, std::byte* staging) const;
+
+ private:
+  void copy(const std::byte* source, core::Dtype dtype, int width, int padded_width, std::byte* target) const;
+  void copy_stored(const std::byte* source, int width, int padded_width, std::byte* target) const;
+
+  const Attention& attention_;
+  const Routines& routines_;
+  Widths padded_;
+  core::Dtype dtype_;  // of every copy: bf16 for the bf16 steps, and otherwise fp32
+  const Steps& steps_;
+  bool stages_keys_;
+  bool stages_values_;
+};
+
+}  // namespace latentia::cpu
