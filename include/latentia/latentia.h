@@ -2,6 +2,7 @@
 // cudaStream_t. Every function is thread-safe and throws latentia::Error before it writes anything.
 #pragma once
 
+#include "latentia/append_kv.h"
 #include "latentia/attention.h"
 #include "latentia/cache.h"
 #include "latentia/error.h"

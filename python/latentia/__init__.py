@@ -1,5 +1,6 @@
 """LLM inference kernels for any tensor that speaks DLPack. docs/api.md has the conventions and limits."""
 
+from latentia._append_kv import append_kv
 from latentia._attention import attention, plan_attention
 from latentia._cache import LatentCache
 from latentia._inventory import DeviceInfo, KernelInfo, __version__, backends, devices, kernels
@@ -17,6 +18,7 @@ __all__ = [
     "MlaPlan",
     "Plan",
     "__version__",
+    "append_kv",
     "attention",
     "backends",
     "devices",

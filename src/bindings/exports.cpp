@@ -105,6 +105,27 @@ TVMFFIAny gather(Arguments& arguments) {
   return kNone;
 }
 
+TVMFFIAny append_kv(Arguments& arguments) {
+  const AppendKvInputs inputs{.k = arguments.tensor("k"),
+                              .v = arguments.tensor("v"),
+                              .cache = {.k = arguments.tensor("k_cache"),
+                                        .v = arguments.tensor("v_cache"),
+                                        .k_scale = read_kv_scale(arguments, "k_scale"),
+                                        .v_scale = read_kv_scale(arguments, "v_scale")},
+                              .slots = arguments.optional_tensor("slots"),
+                              .kv_lengths = arguments.optional_tensor("kv_lengths"),
+                              .page_table = arguments.optional_tensor("page_table"),
+                              .q_offsets = arguments.optional_tensor("q_offsets")};
+  AppendKvOptions options;
+  options.rope.cos = arguments.optional_tensor("cos");
+  options.rope.sin = arguments.optional_tensor("sin");
+  options.rope.positions = arguments.optional_tensor("positions");
+  options.rope.interleaved = arguments.flag("interleaved");
+  options.stream = read_stream(arguments, inputs.k);
+  latentia::append_kv(inputs, options);
+  return kNone;
+}
+
 TVMFFIAny synchronize(Arguments& arguments) {
   const DLTensor* tensor = arguments.tensor("tensor");
   const runtime::Target target =
@@ -169,6 +190,7 @@ LATENTIA_EXPORT(merge)
 LATENTIA_EXPORT(describe_cache)
 LATENTIA_EXPORT(append)
 LATENTIA_EXPORT(gather)
+LATENTIA_EXPORT(append_kv)
 LATENTIA_EXPORT(synchronize)
 LATENTIA_EXPORT(retype)
 LATENTIA_EXPORT(version)

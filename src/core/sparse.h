@@ -9,25 +9,9 @@
 #include "core/paging.h"
 #include "core/portable.h"
 #include "core/problems.h"
+#include "core/tokens.h"
 
 namespace latentia::core {
-
-// Where a query token lies in the caller's tensors. Packed tokens are all in request 0.
-struct Query {
-  int request = 0;
-  int token = 0;
-};
-
-// Index values for each query token. The strides are in entries, and may be 0.
-struct QueryIndices {
-  Indices values;
-  std::int64_t request_stride = 0;
-  std::int64_t token_stride = 0;
-
-  LATENTIA_HD std::int64_t first(Query query) const {
-    return query.request * request_stride + query.token * token_stride;
-  }
-};
 
 // One cache, of fewer than 2^31 slots, and the keys that each query selects from it.
 struct KeyList {
@@ -82,13 +66,7 @@ struct SparseMlaProblem {
   // The query's row of the page tables. It is in range whatever q_offsets holds.
   LATENTIA_HD int owner(Query query) const {
     if (!q_offsets) return query.request;
-    Range candidates{0, batch};
-    while (candidates.size() > 1) {
-      const int middle = candidates.begin + candidates.size() / 2;
-      const bool is_before = query.token < q_offsets.saturated(middle);
-      candidates = is_before ? Range{candidates.begin, middle} : Range{middle, candidates.end};
-    }
-    return candidates.begin;
+    return request_with(query.token, q_offsets, batch);
   }
 
   // To core::Schedule, each query token is a request whose keys are its two lists end to end. The extra list begins at

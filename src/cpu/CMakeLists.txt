@@ -2,6 +2,7 @@ find_package(OpenMP REQUIRED COMPONENTS CXX)
 
 # No file gets -m flags: see isa/target.h. The x86 files are empty on other processors.
 add_library(latentia_cpu OBJECT
+  append_kv.cpp
   attend.cpp
   backend.cpp
   dense.cpp
@@ -18,6 +19,8 @@ add_library(latentia_cpu OBJECT
   isa/avx512.cpp
   isa/avx512_bf16.cpp
   isa/portable.cpp)
+# A rotation rounds as a GPU's does.
+set_source_files_properties(append_kv.cpp PROPERTIES COMPILE_OPTIONS -ffp-contract=off)
 target_link_libraries(latentia_cpu PUBLIC latentia_internal OpenMP::OpenMP_CXX)
 # Changes no value. It lets the compiler vectorise loops that choose between floats, such as the FP8 encoder's.
 target_compile_options(latentia_cpu PRIVATE -fno-trapping-math)

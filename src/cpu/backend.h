@@ -4,6 +4,7 @@
 #include <span>
 
 #include "core/kernel.h"
+#include "core/kv_append.h"
 #include "core/problems.h"
 
 namespace latentia::cpu {
@@ -17,5 +18,6 @@ std::span<const core::AttentionKernel> attention_kernels();
 void merge(const core::MergeProblem& problem);
 void append(const core::SlotCopy& copy);
 void gather(const core::SlotCopy& copy);
+void append_kv(const core::KvAppend& append);
 
 }  // namespace latentia::cpu

@@ -15,6 +15,7 @@ add_library(
   latentia_cuda OBJECT
   ${hopper_sources}
   attention/kernels.cpp
+  cache/append_kv.cu
   cache/slot_copy.cu
   device.cpp
   merge/parts.cu
@@ -26,7 +27,7 @@ set_target_properties(latentia_cuda PROPERTIES CUDA_ARCHITECTURES OFF)
 set_source_files_properties(${hopper_sources} PROPERTIES COMPILE_OPTIONS -gencode=arch=compute_90a,code=sm_90a)
 # These run on any GPU from Turing on.
 set_source_files_properties(
-  cache/slot_copy.cu merge/parts.cu
+  cache/append_kv.cu cache/slot_copy.cu merge/parts.cu
   PROPERTIES COMPILE_OPTIONS "-gencode=arch=compute_90,code=sm_90;-gencode=arch=compute_75,code=compute_75")
 
 target_link_libraries(latentia_cuda PUBLIC latentia_internal CUDA::cudart_static)

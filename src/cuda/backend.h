@@ -5,6 +5,7 @@
 #include <span>
 
 #include "core/kernel.h"
+#include "core/kv_append.h"
 #include "core/problems.h"
 
 namespace latentia::gpu {
@@ -17,5 +18,6 @@ std::span<const core::AttentionKernel> attention_kernels();
 void merge(const core::MergeProblem& problem, void* stream);
 void append(const core::SlotCopy& copy, void* stream);
 void gather(const core::SlotCopy& copy, void* stream);
+void append_kv(const core::KvAppend& append, void* stream);
 
 }  // namespace latentia::gpu

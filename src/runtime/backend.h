@@ -7,6 +7,7 @@
 #include <string_view>
 
 #include "core/kernel.h"
+#include "core/kv_append.h"
 #include "core/problems.h"
 #include "runtime/tensor.h"
 
@@ -39,6 +40,7 @@ class Backend {
   virtual void merge(const core::MergeProblem& problem, const core::Launch& launch) const = 0;
   virtual void append(const core::SlotCopy& copy, const core::Launch& launch) const = 0;
   virtual void gather(const core::SlotCopy& copy, const core::Launch& launch) const = 0;
+  virtual void append_kv(const core::KvAppend& append, const core::Launch& launch) const = 0;
 };
 
 const Backend& cpu_backend();

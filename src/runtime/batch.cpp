@@ -7,6 +7,14 @@
 
 namespace latentia::runtime {
 
+core::QueryIndices checked_token_values(const Tensor& values, const Tensor& tokens) {
+  const Extents shape = tokens.shape().without_last().without_last();
+  values.require_shape(shape, tokens.name().within("the tokens of "));
+  return {.values = values.strided_indices(),
+          .request_stride = shape.rank == 2 ? values.step(0) : 0,
+          .token_stride = values.step(shape.rank - 1)};
+}
+
 Requests::Requests(const Tensor& tokens, const DLTensor* q_offsets) : tokens_(tokens) {
   if (q_offsets == nullptr) {
     tokens.require_rank(4, "[batch, tokens, heads, width], or [tokens, heads, width] with q_offsets");

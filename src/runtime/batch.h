@@ -1,13 +1,30 @@
 // Checks of how a call's tokens are divided among requests, and of the tensors that have an entry for each request.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <optional>
 
 #include "core/paging.h"
+#include "core/tokens.h"
 #include "runtime/tensor.h"
 
 namespace latentia::runtime {
+
+// Numbers the tokens of `tensor`, [batch, tokens, heads, width] or packed, as one run. Packed ones are one request.
+template <class Problem>
+void set_tokens(Problem& problem, const Tensor& tensor) {
+  const bool is_packed = tensor.shape().rank == 3;
+  if (!is_packed) tensor.require_rank(4, "[batch, tokens, heads, width] or [tokens, heads, width]");
+  const int q_len = tensor.count(is_packed ? 0 : 1);
+  problem.batch = is_packed ? 1 : tensor.count(0);
+  require_countable_rows(tensor.name(), problem.batch, q_len, std::max(tensor.count(tensor.shape().rank - 2), 1));
+  problem.tokens = problem.batch * q_len;
+  problem.q_len = core::Divisor(std::max(q_len, 1));
+}
+
+// One index for each token of `tokens`, with any strides.
+core::QueryIndices checked_token_values(const Tensor& values, const Tensor& tokens);
 
 // The requests of a call. It refers to the tensor of their tokens, which must outlive it.
 class Requests {

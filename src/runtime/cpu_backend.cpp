@@ -68,6 +68,11 @@ class CpuBackend final : public Backend {
     check_index_values(copy);
     cpu::gather(copy);
   }
+
+  void append_kv(const core::KvAppend& append, const core::Launch& /*launch*/) const override {
+    check_index_values(append);
+    cpu::append_kv(append);
+  }
 };
 
 }  // namespace

@@ -49,6 +49,12 @@ class HostCopies {
     move(table.pages, {{batch, table.entries_per_request}, {core::ceil_div(table.capacity, page_size)}});
   }
 
+  // `entries` for each of a problem's tokens.
+  void move(core::QueryIndices& indices, const auto& problem, int entries = 1) {
+    const int q_len = problem.q_len.value();
+    move(indices.values, {{problem.tokens / q_len, indices.request_stride}, {q_len, indices.token_stride}, {entries}});
+  }
+
  private:
   void* stream_;
   std::vector<std::vector<std::byte>> copies_;
@@ -58,19 +64,20 @@ template <class Problem>
 void move_requests(HostCopies& host, Problem& problem) {
   host.move(problem.page_table, problem.batch, problem.cache.page_size);
   host.move(problem.kv_lengths, {{problem.batch}});
-  host.move(problem.kv_starts, {{problem.batch}});
   host.move(problem.q_offsets, {{std::int64_t{problem.batch} + 1}});
 }
 
 void check_on_host(core::MlaProblem problem, void* stream) {
   HostCopies host(stream);
   move_requests(host, problem);
+  host.move(problem.kv_starts, {{problem.batch}});
   check_index_values(problem);
 }
 
 void check_on_host(core::AttentionProblem problem, void* stream) {
   HostCopies host(stream);
   move_requests(host, problem);
+  host.move(problem.kv_starts, {{problem.batch}});
   host.move(problem.kv_offsets, {{std::int64_t{problem.batch} + 1}});
   check_index_values(problem);
 }
@@ -78,16 +85,11 @@ void check_on_host(core::AttentionProblem problem, void* stream) {
 void check_on_host(core::SparseMlaProblem problem, void* stream) {
   HostCopies host(stream);
   host.move(problem.q_offsets, {{std::int64_t{problem.batch} + 1}});
-  const int q_len = problem.q_len.value();
-  const auto move = [&](core::QueryIndices& indices, int entries) {
-    host.move(indices.values,
-              {{problem.tokens / q_len, indices.request_stride}, {q_len, indices.token_stride}, {entries}});
-  };
   for (core::KeyList& list : problem.lists) {
     if (!list.page_table.pages) continue;
     host.move(list.page_table, problem.batch, list.cache.page_size);
-    move(list.indices, list.top_k);
-    move(list.counts, 1);
+    host.move(list.indices, problem, list.top_k);
+    host.move(list.counts, problem);
   }
   check_index_values(problem);
 }
@@ -96,6 +98,14 @@ void check_on_host(core::SlotCopy copy, void* stream) {
   HostCopies host(stream);
   host.move(copy.slots, {{copy.tokens}});
   check_index_values(copy);
+}
+
+void check_on_host(core::KvAppend append, void* stream) {
+  HostCopies host(stream);
+  move_requests(host, append);
+  host.move(append.slots, append);
+  host.move(append.positions, append);
+  check_index_values(append);
 }
 
 template <class Problem>
@@ -155,9 +165,13 @@ class CudaBackend final : public Backend {
     move_rows(gpu::gather, copy, launch);
   }
 
+  void append_kv(const core::KvAppend& append, const core::Launch& launch) const override {
+    move_rows(gpu::append_kv, append, launch);
+  }
+
  private:
-  static void move_rows(void (*move)(const core::SlotCopy&, void*), const core::SlotCopy& copy,
-                        const core::Launch& launch) {
+  template <class Copy>
+  static void move_rows(void (*move)(const Copy&, void*), const Copy& copy, const core::Launch& launch) {
     const gpu::DeviceScope scope(launch.device.index);
     if (should_check_values(launch.stream)) check_on_host(copy, launch.stream);
     move(copy, launch.stream);

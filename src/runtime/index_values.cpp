@@ -100,6 +100,21 @@ void check_selected_pages(const core::SparseMlaProblem& problem, const core::Key
   }
 }
 
+void check_slot(std::int64_t token, std::int64_t slot, std::int64_t slots) {
+  if (slot < slots) return;
+  reject("slots[", token, "] is ", slot, "; it must be below the cache's ", slots, " slots, or negative for padding");
+}
+
+void check_rope_position(const core::KvAppend& append, const core::NewToken& token, int index) {
+  if (append.rope.pairs == 0 || append.rope.has_position(append.rope_position(token))) return;
+  if (append.positions.values) {
+    reject("positions[", index, "] is ", append.positions.values[append.positions.first(token.source)],
+           "; it must be one of the ", append.rope.positions, " rows of cos and sin");
+  }
+  reject("kv_lengths[", token.request, "] is ", append.kv_lengths[token.request], "; cos and sin have rows for ",
+         append.rope.positions, " positions");
+}
+
 }  // namespace
 
 void check_index_values(const core::MlaProblem& problem) {
@@ -127,9 +142,26 @@ void check_index_values(const core::SparseMlaProblem& problem) {
 
 void check_index_values(const core::SlotCopy& copy) {
   for (std::int64_t token = 0; token < copy.tokens; ++token) {
-    if (copy.slots[token] < copy.cache.slots()) continue;
-    reject("slots[", token, "] is ", copy.slots[token], "; it must be below the cache's ", copy.cache.slots(),
-           " slots, or negative for padding");
+    check_slot(token, copy.slots[token], copy.cache.slots());
+  }
+}
+
+void check_index_values(const core::KvAppend& append) {
+  const core::PageTable& table = append.page_table;
+  for (int index = 0; append.kv_lengths && index < append.batch; ++index) {
+    check_length(append.kv_lengths, index, table.capacity,
+                 table.pages ? kTableRow : "the positions that k_cache has for a request");
+    if (append.q_offsets) check_offsets({"q_offsets", append.q_offsets, "k", append.tokens}, index);
+  }
+  for (int index = 0; index < append.tokens; ++index) {
+    const core::NewToken token = append.token(index);
+    if (append.slots.values) {
+      check_slot(index, append.slots.values[append.slots.first(token.source)],
+                 std::int64_t{append.cache.pages} * append.cache.page_size);
+    }
+    if (!token.place.is_live()) continue;
+    if (table.pages) check_page("", table, token.request, append.page_size.quotient(token.position), append.cache);
+    check_rope_position(append, token, index);
   }
 }
 

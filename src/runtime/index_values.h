@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/attention.h"
+#include "core/kv_append.h"
 #include "core/problems.h"
 #include "core/sparse.h"
 
@@ -13,5 +14,7 @@ void check_index_values(const core::AttentionProblem& problem);
 // Every index and count has a meaning, so this reads them only to find the page ids that they select.
 void check_index_values(const core::SparseMlaProblem& problem);
 void check_index_values(const core::SlotCopy& copy);
+// The position of a token that is padding is not checked.
+void check_index_values(const core::KvAppend& append);
 
 }  // namespace latentia::runtime

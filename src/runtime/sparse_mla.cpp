@@ -1,7 +1,5 @@
 #include "latentia/sparse_mla.h"
 
-#include <algorithm>
-
 #include "runtime/batch.h"
 #include "runtime/cache.h"
 #include "runtime/errors.h"
@@ -13,14 +11,7 @@ namespace runtime {
 namespace {
 
 void set_batch(core::SparseMlaProblem& problem, const DLTensor* q_offsets, const Tensor& q) {
-  const bool is_packed = q.shape().rank == 3;
-  if (!is_packed) q.require_rank(4, "[batch, tokens, heads, latent_dim] or [tokens, heads, latent_dim]");
-  const int requests = is_packed ? 1 : q.count(0);
-  const int q_len = q.count(is_packed ? 0 : 1);
-  require_countable_rows(q.name(), requests, q_len, std::max(q.count(q.shape().rank - 2), 1));
-  problem.batch = requests;
-  problem.tokens = requests * q_len;
-  problem.q_len = core::Divisor(std::max(q_len, 1));
+  set_tokens(problem, q);
   if (q_offsets == nullptr) return;
   const Requests packed(q, q_offsets);
   problem.q_offsets = packed.q_offsets();
@@ -37,16 +28,9 @@ core::QueryIndices checked_indices(const Tensor& indices, const Tensor& q) {
 }
 
 core::QueryIndices checked_counts(const Tensor& counts, const Tensor& q) {
-  const Extents tokens = q.shape().without_last().without_last();
-  const bool is_packed = tokens.rank == 1;
-  if (!is_packed && counts.shape().rank == 1) {
-    counts.require_shape({tokens[0]}, "the batch of q_latent");
-    return {.values = counts.strided_indices(), .request_stride = counts.step(0)};
-  }
-  counts.require_shape(tokens, "the tokens of q_latent");
-  return {.values = counts.strided_indices(),
-          .request_stride = is_packed ? 0 : counts.step(0),
-          .token_stride = counts.step(tokens.rank - 1)};
+  if (q.shape().rank == 3 || counts.shape().rank != 1) return checked_token_values(counts, q);
+  counts.require_shape({q.shape()[0]}, "the batch of q_latent");
+  return {.values = counts.strided_indices(), .request_stride = counts.step(0)};
 }
 
 // `owner` starts the names of the list's arguments.

@@ -6,6 +6,7 @@ Everything here follows from the definitions and uses nothing else of the librar
     expected.check(out, lse)
 """
 
+from ._append_kv import append_kv, rotate
 from ._dense import expect_merge, expect_mla, merge, mla, visible_keys
 from ._dropout import dropout_keeps
 from ._formats import Cache, decode, encode
@@ -17,6 +18,7 @@ __all__ = [
     "Cache",
     "Comparison",
     "Expected",
+    "append_kv",
     "attention",
     "decode",
     "dropout_keeps",
@@ -27,6 +29,7 @@ __all__ = [
     "expect_sparse_mla",
     "merge",
     "mla",
+    "rotate",
     "sparse_mla",
     "visible_keys",
 ]
