@@ -139,6 +139,8 @@ TVMFFIAny retype(Arguments& arguments) {
   TVMFFIObjectHandle integers = arguments.tensor_object("tensor");
   DLTensor retyped = *TVMFFITensorGetDLTensorPtr(integers);
   retyped.dtype.code = static_cast<std::uint8_t>(arguments.integer("code"));
+  std::int64_t unused = 1;  // tvm-ffi wants a shape and strides even of a scalar, for which NumPy gives none
+  if (retyped.ndim == 0) retyped.shape = retyped.strides = &unused;
   TVMFFIObjectHandle view = nullptr;
   check_ffi(TVMFFITensorCreateUnsafeView(integers, &retyped, &view));
   return tensor_to_any(view);
