@@ -5,15 +5,28 @@ import json
 import numpy as np
 import pytest
 
+from latentia import reference
 from latentia.bench.cases import CPU_CASES, GPU_CASES, Result, read_cases
 from latentia.bench.dense import shuffled_page_table
-from latentia.bench.shapes import CaseError, MlaShape, SparseDecodeShape, SparsePrefillShape
+from latentia.bench.shapes import (
+    CaseError,
+    DecodeShape,
+    MixedShape,
+    MlaShape,
+    PrefillShape,
+    SparseDecodeShape,
+    SparsePrefillShape,
+)
 from latentia.bench.workload import buffer_sets, sampled
+from latentia.cli.report import label
 
 LINE = {"op": "mla_decode", "heads": 2, "batch": 3, "kv_len": 40}
 TEXT = json.dumps(LINE)
 PREFILL = {"op": "mla_sparse_prefill", "batch": None, "q_len": 5, "topk": 8}
 DECODE = {"op": "mla_sparse_decode", "kv_len": None, "topk": 8}
+GQA = {"op": "attention_decode", "kv_heads": 1, "dim": 64}
+PROMPT = GQA | {"op": "attention_prefill", "q_len": 40, "kv_len": None}
+MIXED = GQA | {"op": "attention_mixed", "prefill_q_len": 9}
 
 
 @pytest.fixture
@@ -30,7 +43,14 @@ def test_the_shipped_lists_load():
     groups = [case.group for case in read_cases(GPU_CASES) if case.shape]
     assert (groups.count("dense_small"), groups.count("dense_large")) == (5, 13)
     assert (groups.count("sparse_few_heads"), groups.count("sparse_many_heads")) == (8, 7)
-    assert {case.shape.heads for case in read_cases(CPU_CASES)} == {16, 128}
+    assert (groups.count("prefill_full"), groups.count("prefill_window"), groups.count("gqa_decode")) == (6, 4, 8)
+    assert {case.shape.operator for case in read_cases(CPU_CASES)} == {"mla", "sparse_mla", "attention"}
+
+
+@pytest.mark.parametrize("path", [GPU_CASES, CPU_CASES], ids=["h100", "cpu"])
+def test_shipped_cases_have_labels_of_their_own(path):
+    labels = [label(case) for case in read_cases(path) if case.shape]
+    assert len(set(labels)) == len(labels)
 
 
 @pytest.mark.parametrize(
@@ -76,6 +96,23 @@ def test_a_file_reads_the_same_however_it_was_saved(read, text):
         (DECODE | {"layout": "fp8_640", "scale_block": 100}, '"scale_block" is 100'),
         (PREFILL | {"batch": 2}, 'unknown key "batch"'),
         (PREFILL | {"kv_len": None}, '"kv_len" is missing'),
+        ({"page_size": 0}, '"page_size" is 0'),
+        (GQA | {"kv_heads": None}, '"kv_heads" is missing'),
+        (GQA | {"kv_len": None}, '"kv_len" is missing'),
+        (GQA | {"kv_heads": 4}, '"heads" is 2, but must be a multiple of "kv_heads"'),
+        (GQA | {"q_len": 41}, "a request has only 40 tokens"),
+        (GQA | {"sink_logits": "false"}, '"sink_logits" is "false", but must be true or false'),
+        (GQA | {"sink_tokens": True}, '"sink_tokens" is true'),
+        (GQA | {"softcap": -1}, '"softcap" is -1'),
+        (GQA | {"kv_dtype": "fp8"}, '"kv_dtype" is "fp8"'),
+        (GQA | {"kv_dtype": "e4m3", "dtype": "fp32"}, "an e4m3 cache needs"),
+        (GQA | {"prefill_q_len": 9}, 'unknown key "prefill_q_len"'),
+        (PROMPT | {"q_len": None}, '"q_len" is missing'),
+        (PROMPT | {"kv_len": 39}, '"kv_len" is 39, but it includes the queries'),
+        (PROMPT | {"causal": False, "window": 8}, '"causal" is false, but "window" is 8'),
+        (PROMPT | {"q_len": 1, "lengths": "skewed"}, "no query token"),
+        (MIXED | {"prefill_q_len": None}, '"prefill_q_len" is missing'),
+        (MIXED | {"prefill_kv_len": 8}, '"prefill_kv_len" is 8'),
     ],
 )
 def test_a_bad_line_is_named_with_its_cause(read, line, cause):
@@ -87,6 +124,22 @@ def test_sparse_lines_give_their_pools(read):
     decode, prefill = (case.shape for case in read(f"{json.dumps(LINE | DECODE)}\n{json.dumps(LINE | PREFILL)}"))
     assert (decode, decode.pool_slots) == (SparseDecodeShape(heads=2, batch=3, topk=8), 2**21)
     assert (prefill, prefill.pool_slots) == (SparsePrefillShape(heads=2, q_len=5, kv_len=40, topk=8), 40)
+
+
+@pytest.mark.parametrize(
+    ("line", "sizes", "text"),
+    [
+        (GQA, [(1, 40)] * 3, "2/1h d64 1q 3x40 page16"),
+        (GQA | {"q_len": 2, "page_size": 0, "softcap": 0.5}, [(2, 40)] * 3, "2/1h d64 2q 3x40 softcap=0.5"),
+        (PROMPT | {"dim_v": 32, "causal": False}, [(40, 40)] * 3, "2/1h d64/32 40q 3x40 noncausal"),
+        (PROMPT | {"kv_len": 90, "kv_dtype": "e4m3", "alibi": True}, [(40, 90)] * 3, "2/1h d64 40q 3x90 e4m3 alibi"),
+        (PROMPT | {"lengths": "skewed"}, [(65, 65), (32, 32), (21, 21)], "2/1h d64 40q 3x40 skewed"),
+        (MIXED | {"prefill_kv_len": 20}, [(9, 20), *[(1, 40)] * 3], "2/1h d64 9q 1x20 + 1q 3x40 page16"),
+    ],
+)
+def test_attention_lines_give_their_requests_and_labels(read, line, sizes, text):
+    (case,) = read(json.dumps(LINE | line))
+    assert (case.shape.sizes(), label(case)) == (sizes, text)
 
 
 def test_an_unusable_file_is_named_with_its_cause(read, tmp_path):
@@ -106,7 +159,7 @@ def test_output_read_back_keeps_no_stale_result(read):
 
 
 def test_skewed_lengths_fall_as_one_over_the_rank():
-    assert MlaShape(heads=1, batch=3, kv_len=100, lengths="skewed").key_ranges() == [range(163), range(81), range(54)]
+    assert MlaShape(heads=1, batch=3, kv_len=100, lengths="skewed").sizes() == [(1, 163), (1, 81), (1, 54)]
 
 
 def test_traffic_and_arithmetic_count_visible_keys_only():
@@ -115,6 +168,26 @@ def test_traffic_and_arithmetic_count_visible_keys_only():
     windowed = MlaShape(heads=4, batch=3, kv_len=100, q_len=2, window=10)
     assert windowed.flops() == 2 * 3 * 4 * (10 + 10) * (576 + 512)
     assert windowed.bytes_moved() == 2 * 3 * (11 * 576 + 2 * 4 * (576 + 512))
+
+
+@pytest.mark.parametrize(
+    "mask", [{}, {"causal": False}, {"window": 7}, {"window": 7, "sink_tokens": 3}, {"window": 2, "sink_tokens": 50}]
+)
+@pytest.mark.parametrize(
+    ("kind", "sizes"),
+    [
+        (PrefillShape, {"q_len": 20, "lengths": "skewed"}),
+        (PrefillShape, {"q_len": 20, "kv_len": 28}),
+        (DecodeShape, {"q_len": 2, "kv_len": 60}),
+        (MixedShape, {"kv_len": 60, "prefill_q_len": 30}),
+    ],
+)
+def test_attention_counts_what_the_reference_mask_leaves(kind, sizes, mask):
+    shape = kind(heads=6, kv_heads=2, dim=24, dim_v=16, batch=3, kv_dtype="e4m3", **sizes, **mask)
+    masks = [reference.visible_keys(queries, length, **mask) for queries, length in shape.sizes()]
+    pairs, keys, tokens = np.sum([(seen.sum(), seen.any(axis=0).sum(), len(seen)) for seen in masks], axis=0)
+    assert shape.flops() == 2 * pairs * 6 * (24 + 16)
+    assert shape.bytes_moved() == (keys * 2 + tokens * 6 * 2) * (24 + 16)
 
 
 def test_sparse_traffic_and_arithmetic_count_every_entry_of_both_lists():
@@ -135,6 +208,13 @@ def test_visible_pages_are_distinct_and_shuffled():
     pages = table[:, 70 // 8 :].ravel()
     assert sorted(pages) == list(range(20))
     assert np.any(np.diff(pages) < 0)
+
+
+def test_sink_tokens_have_pages_and_hidden_keys_have_none():
+    shape = DecodeShape(heads=1, kv_heads=1, dim=8, batch=2, kv_len=160, window=32, sink_tokens=4)
+    table = shuffled_page_table(shape)
+    assert sorted(table[:, [0, 8, 9]].ravel()) == list(range(6))
+    assert not table[:, 1:8].any()
 
 
 def test_the_checked_sample_shrinks_as_requests_grow():

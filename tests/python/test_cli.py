@@ -31,13 +31,19 @@ SPARSE_LINES = [
         "topk": 20,
     },
 ]
-CPU_KERNELS, SPARSE_CPU_KERNELS = (
+GQA = {"heads": 4, "kv_heads": 2, "dim": 64, "batch": 2, "window": 16, "sink_tokens": 2, "sink_logits": True}
+ATTENTION_LINES = [
+    {"op": "attention_prefill", "q_len": 50} | GQA,
+    {"op": "attention_decode", "kv_len": 90, "kv_dtype": "e4m3"} | GQA,
+    {"op": "attention_mixed", "kv_len": 90, "prefill_q_len": 30} | GQA,
+]
+CPU_KERNELS, SPARSE_CPU_KERNELS, ATTENTION_CPU_KERNELS = (
     [
         kernel.name
         for kernel in lt.kernels()
         if (kernel.operator, kernel.backend) == (operator, "cpu") and kernel.available
     ]
-    for operator in ("mla", "sparse_mla")
+    for operator in ("mla", "sparse_mla", "attention")
 )
 
 
@@ -53,7 +59,7 @@ def cases(tmp_path):
 
 @pytest.fixture
 def mixed_cases(tmp_path):
-    return write_cases(tmp_path / "mixed.jsonl", [LINES[0], *SPARSE_LINES])
+    return write_cases(tmp_path / "mixed.jsonl", [LINES[0], *SPARSE_LINES, *ATTENTION_LINES])
 
 
 @pytest.fixture
@@ -79,9 +85,9 @@ def test_info_groups_kernels_by_operator_and_keeps_names_whole_in_a_narrow_termi
     monkeypatch.setenv("FORCE_COLOR", "1")
     monkeypatch.setenv("COLUMNS", "60")
     main(["info"])
-    dense, sparse = capsys.readouterr().out.split("Kernel of sparse_mla")
+    tables = {table.split()[0]: table for table in capsys.readouterr().out.split("Kernel of ")}
     for kernel in lt.kernels():
-        assert kernel.name in {"mla": dense, "sparse_mla": sparse}[kernel.operator]
+        assert kernel.name in tables[kernel.operator]
 
 
 def test_json_gives_one_line_for_each_line(bench):
@@ -110,10 +116,17 @@ def test_the_table_shows_times_and_skipped_cases(bench):
 def test_a_forced_kernel_runs_its_own_operator_and_skips_the_others(bench, mixed_cases):
     kernel = SPARSE_CPU_KERNELS[-1]
     status, output, _ = bench("--cases", mixed_cases, "--kernel", kernel, "--splits", "2", "--batch-invariant")
-    assert (status, output.count(f" {kernel} ")) == (0, 3)
+    assert (status, output.count(f" {kernel} ")) == (0, 2 + 2)  # and a note for each other operator
     assert "4h 1q 2xtop20+9 fp8_584 slots=500" in output
     assert "4h 6q 1xtop20 of 90 fp8_656 scales=arbitrary" in output
     assert f"Skipped 1 of the cases: {kernel} is not a kernel of mla" in output
+
+
+def test_attention_cases_take_the_options_of_the_others(bench, mixed_cases):
+    kernel = ATTENTION_CPU_KERNELS[0]
+    status, output, _ = bench("--cases", mixed_cases, "--kernel", kernel, "--splits", "2", "--batch-invariant")
+    assert (status, output.count(f" {kernel} ")) == (0, 3 + 2)  # and a note for each other operator
+    assert "4/2h d64 30q 1x30 + 1q 2x90 page16 window=16 sink_tokens=2 sink_logits" in output
 
 
 def test_the_table_marks_recorded_peers_and_averages_groups(capsys):
@@ -164,7 +177,7 @@ def test_the_cpu_benchmark_needs_no_peer_library(cases):
 def test_every_gpu_measurement_is_reported(bench, mixed_cases):
     status, output, _ = bench("--cases", mixed_cases, "--device", "cuda", "--json", "--foreign-kernel", "--host-time")
     lines = list(map(json.loads, output.splitlines()))
-    assert (status, [line["device"] for line in lines]) == (0, 3 * [lt.devices()[1].name])
+    assert (status, [line["device"] for line in lines]) == (0, 6 * [lt.devices()[1].name])
     for key in ("us", "after_foreign_us", "foreign_us", "host_us", "host_planned_us"):
         assert all(isinstance(line[key], float) for line in lines)
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from latentia.bench.shapes import DTYPES, SHAPE_OF_OP, TOKEN_BYTES, CaseError, MlaShape, SparseShape
+from latentia.bench.shapes import DTYPES, SHAPE_OF_OP, TOKEN_BYTES, AttentionShape, CaseError, CaseShape
 
 GPU_CASES = Path(__file__).parent / "data" / "h100.jsonl"
 CPU_CASES = GPU_CASES.with_name("cpu.jsonl")
@@ -43,7 +43,7 @@ class Case:
     line: dict[str, Any]  # as written, less the results of an earlier run
     group: str
     op: str
-    shape: MlaShape | SparseShape | None  # None for an operator that the library does not have
+    shape: CaseShape | None  # None for an operator that the library does not have
     recorded_us: dict[str, float]  # by peer, on RECORDED_DEVICE
 
     def to_json(self, result: Result) -> str:
@@ -76,6 +76,7 @@ _TEXT = _Rule("a string", lambda value: isinstance(value, str))
 _NAME = _Rule(
     "a name such as " + json.dumps("mla_decode"), lambda value: isinstance(value, str) and value.isidentifier()
 )
+_FLAG = _Rule("true or false", lambda value: isinstance(value, bool))
 _TIME = _Rule("a positive number", lambda value: _is_number(value) and 0 < value < math.inf)
 _TIMES = _Rule(
     "an object of positive numbers", lambda value: isinstance(value, dict) and all(map(_TIME.accepts, value.values()))
@@ -109,6 +110,20 @@ _SHAPE_KEYS = {
     "scale_block": _one_of(0, 32, 64, 128, 256, 512),
     "extra_page_size": _whole(1),
 }
+_ATTENTION_KEYS = _SHAPE_KEYS | {
+    "kv_heads": _whole(1),
+    "dim": _whole(1),
+    "dim_v": _whole(1),
+    "page_size": _whole(0),
+    "kv_dtype": _one_of("same", "e4m3"),
+    "causal": _FLAG,
+    "sink_tokens": _whole(0),
+    "sink_logits": _FLAG,
+    "softcap": _Rule(f"a number from 0 to {MAX_SIZE}", lambda value: _is_number(value) and 0 <= value <= MAX_SIZE),
+    "alibi": _FLAG,
+    "prefill_q_len": _whole(1),
+    "prefill_kv_len": _whole(1),
+}
 _RESULT_KEYS = {field.name for field in dataclasses.fields(Result)}
 
 
@@ -121,15 +136,17 @@ def _check(given: dict[str, Any], rules: dict[str, _Rule], required: tuple[str, 
             raise CaseError(f'"{key}" is {json.dumps(given[key])}, but must be {rule.wanted}')
 
 
-def _parse_shape(kind: type[MlaShape | SparseShape], given: dict[str, Any]) -> MlaShape | SparseShape:
+def _parse_shape(kind: type[CaseShape], given: dict[str, Any]) -> CaseShape:
     fields = dataclasses.fields(kind)
-    rules = {field.name: _SHAPE_KEYS[field.name] for field in fields}
+    every_rule = _ATTENTION_KEYS if issubclass(kind, AttentionShape) else _SHAPE_KEYS
+    rules = {field.name: every_rule[field.name] for field in fields}
     known = rules | _COMMON_KEYS
     for key in given:
         if key not in known:
             raise CaseError(f"unknown key {json.dumps(key)}; the keys of {given['op']} are {', '.join(known)}")
     _check(given, rules, required=tuple(field.name for field in fields if field.default is dataclasses.MISSING))
-    values: dict[str, Any] = {key: int(v) if _is_number(v) else v for key, v in given.items() if key in rules}
+    whole = {field.name for field in fields if field.type is int}
+    values: dict[str, Any] = {key: int(v) if key in whole else v for key, v in given.items() if key in rules}
     return kind(**values)
 
 

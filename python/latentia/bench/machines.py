@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -33,6 +34,7 @@ class Machine(Protocol):
     name: str
 
     def normal(self, shape: tuple[int, ...], dtype: str) -> Tensor: ...
+    def e4m3_codes(self, values: Tensor) -> Tensor: ...
     def nans(self, shape: tuple[int, ...], dtype: str) -> Tensor: ...
     def indices(self, shape: tuple[int, ...], end: int) -> Tensor: ...
     def copy(self, tensor: Tensor) -> Tensor: ...
@@ -55,6 +57,9 @@ class Cpu:
 
     def normal(self, shape: tuple[int, ...], dtype: str) -> Tensor:
         return self._random.standard_normal(shape, np.float32).astype(DTYPES[dtype])
+
+    def e4m3_codes(self, values: Tensor) -> Tensor:
+        return values.astype(ml_dtypes.float8_e4m3fn).view(np.uint8)
 
     def nans(self, shape: tuple[int, ...], dtype: str) -> Tensor:
         return np.full(shape, math.nan, DTYPES[dtype])
@@ -113,6 +118,9 @@ class Gpu:
 
     def normal(self, shape: tuple[int, ...], dtype: str) -> Tensor:
         return self._torch.randn(shape, dtype=self._dtypes[dtype], device=self._device)
+
+    def e4m3_codes(self, values: Tensor) -> Tensor:
+        return values.to(self._torch.float8_e4m3fn).view(self._torch.uint8)
 
     def nans(self, shape: tuple[int, ...], dtype: str) -> Tensor:
         return self._torch.full(shape, math.nan, dtype=self._dtypes[dtype], device=self._device)

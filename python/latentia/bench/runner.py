@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 
 import latentia as lt
+from latentia.bench.attention import AttentionWorkload
 from latentia.bench.cases import RECORDED_DEVICE, Case, Result
 from latentia.bench.dense import DenseWorkload
 from latentia.bench.machines import Call, Cpu, Gpu, Machine
 from latentia.bench.peers import Peer
-from latentia.bench.shapes import MlaShape, SparseShape
+from latentia.bench.shapes import AttentionShape, CaseShape, MlaShape
 from latentia.bench.sparse import SparseWorkload
 from latentia.bench.workload import Contender, Workload, WrongResultError
 
@@ -42,26 +43,25 @@ class _Latentia:
             "splits": options.splits,
         }
         self._operator = getattr(lt, work.shape.operator)
-        self.plan: lt.MlaPlan = getattr(lt, f"plan_{work.shape.operator}")(**self._new_arguments(0))
+        self.plan = getattr(lt, f"plan_{work.shape.operator}")(**self._new_arguments(0))
         self._workspace = work.machine.upload(np.empty(self.plan.workspace_bytes, np.uint8))
 
     def new_call(self, buffer_set: int, *, planned: bool = True) -> Call:
         """Makes a buffer set. Its results start as NaN, so that a row left unwritten fails the check."""
         machine, shape = self._work.machine, self._work.shape
-        rows = shape.batch, shape.q_len, shape.heads
+        rows = *shape.token_shape, shape.heads
         arguments = self._new_arguments(buffer_set) | {"out": machine.nans((*rows, shape.value_dim), shape.dtype)}
         if planned:
             arguments |= {"lse": machine.nans(rows, "fp32"), "plan": self.plan, "workspace": self._workspace}
         return lambda: self._operator(**arguments)
 
     def _new_arguments(self, buffer_set: int) -> dict[str, Any]:
-        work = self._work
-        q_latent, q_rope = map(work.machine.copy, work.split(work.q))
-        queries = {"q_latent": q_latent, "q_rope": q_rope if work.shape.rope_dim else None}
-        return queries | work.key_arguments(buffer_set) | self._options
+        return self._work.query_arguments() | self._work.key_arguments(buffer_set) | self._options
 
 
-def new_workload(shape: MlaShape | SparseShape, machine: Machine) -> Workload:
+def new_workload(shape: CaseShape, machine: Machine) -> Workload:
+    if isinstance(shape, AttentionShape):
+        return AttentionWorkload(shape, machine)
     return DenseWorkload(shape, machine) if isinstance(shape, MlaShape) else SparseWorkload(shape, machine)
 
 
@@ -81,7 +81,7 @@ def _finalists(work: Workload, peer: Peer, errors: dict[str, str]) -> list[Conte
     for contender in peer.forms(work):
         try:
             call = contender.new_call(0)
-            work.check(0, contender.to_out(call()))
+            (contender.simpler_work or work).check(0, contender.to_out(call()))
         except (WrongResultError, RuntimeError, TypeError, AssertionError) as error:  # how the peers refuse a call
             errors[f"{peer.name} ({contender.form})"] = str(error)
             continue

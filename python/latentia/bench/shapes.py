@@ -2,11 +2,13 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections import Counter
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import ml_dtypes
 import numpy as np
+from numpy.typing import NDArray
 
 DTYPES: dict[str, np.dtype[Any]] = {
     "bf16": np.dtype(ml_dtypes.bfloat16),
@@ -21,23 +23,25 @@ class CaseError(ValueError):
 
 
 class Shape(ABC):
-    """Queries of [batch, q_len, heads, width], and the keys that they attend to."""
+    """Queries of [*token_shape, heads, width], and the keys that they attend to."""
 
     operator: ClassVar[str]  # as `latentia.kernels` names it
     heads: int
     batch: int
     q_len: int
     dtype: str  # of the queries and the output
-    latent_dim: int
-    rope_dim: int
 
     @property
-    def width(self) -> int:
-        return self.latent_dim + self.rope_dim
+    @abstractmethod
+    def width(self) -> int: ...
 
     @property
-    def value_dim(self) -> int:
-        return self.latent_dim
+    @abstractmethod
+    def value_dim(self) -> int: ...
+
+    @property
+    def token_shape(self) -> tuple[int, ...]:
+        return self.batch, self.q_len
 
     @property
     def scale(self) -> float:
@@ -52,18 +56,117 @@ class Shape(ABC):
 
     def bytes_moved(self) -> int:
         """The keys, the queries read once, and the output written once."""
-        rows = self.batch * self.q_len * self.heads
+        rows = math.prod(self.token_shape) * self.heads
         return self.key_bytes() + rows * (self.width + self.value_dim) * DTYPES[self.dtype].itemsize
 
     def flops(self) -> int:
         return 2 * self.query_key_pairs() * self.heads * (self.width + self.value_dim)
 
 
+class LatentShape(Shape):
+    """Every head reads one row a token: a latent part, which is also the value, and then a rotary part."""
+
+    latent_dim: int
+    rope_dim: int
+
+    @property
+    def width(self) -> int:
+        return self.latent_dim + self.rope_dim
+
+    @property
+    def value_dim(self) -> int:
+        return self.latent_dim
+
+
+class Run(NamedTuple):
+    """Consecutive query tokens of one request."""
+
+    request: int
+    length: int  # the request's
+    first_token: int  # counted across the batch
+    own_keys: range  # each token's position
+
+    @property
+    def tokens(self) -> range:
+        return range(self.first_token, self.first_token + len(self.own_keys))
+
+    def part(self, start: int, count: int) -> "Run":
+        return self._replace(first_token=self.first_token + start, own_keys=self.own_keys[start : start + count])
+
+
+class DenseShape(Shape):
+    """Requests whose queries are their last tokens, and see every key that the mask leaves."""
+
+    kv_len: int
+    lengths: str
+    page_size: int
+    kv_heads: int
+    causal: bool
+    window: int
+    sink_tokens: int
+    softcap: float
+
+    def __post_init__(self) -> None:
+        for queries, length in self.sizes():
+            if length < queries:
+                raise CaseError(
+                    f'"q_len" is {self.q_len}, but a request has only {length} tokens, its queries included'
+                )
+
+    @property
+    @abstractmethod
+    def token_bytes(self) -> int:
+        """What the cache holds for one position."""
+
+    def sizes(self) -> list[tuple[int, int]]:
+        """Each request's query tokens and length."""
+        return [(self.q_len, length) for length in self._shares(self.kv_len)]
+
+    def requests(self) -> list[Run]:
+        runs, first_token = [], 0
+        for request, (queries, length) in enumerate(self.sizes()):
+            runs.append(Run(request, length, first_token, range(length - queries, length)))
+            first_token += queries
+        return runs
+
+    def key_spans(self, run: Run) -> tuple[range, range]:
+        """The positions that some query of the run sees: the sink tokens before the window, and the rest."""
+        start = max(run.own_keys.start + 1 - self.window, 0) if self.window else 0
+        return range(min(self.sink_tokens, start)), range(start, run.own_keys.stop if self.causal else run.length)
+
+    def key_count(self, run: Run) -> int:
+        return sum(map(len, self.key_spans(run)))
+
+    def positions(self, run: Run) -> NDArray[np.int64]:
+        return np.concatenate([np.arange(span.start, span.stop) for span in self.key_spans(run)])
+
+    def key_bytes(self) -> int:
+        return sum(map(self.key_count, self.requests())) * self.token_bytes
+
+    def query_key_pairs(self) -> int:
+        pairs = 0
+        for (queries, length), requests in Counter(self.sizes()).items():
+            seen = np.arange(length - queries, length) + 1 if self.causal else np.full(queries, length)
+            pairs += requests * int((seen.clip(max=self.window + self.sink_tokens) if self.window else seen).sum())
+        return pairs
+
+    def _shares(self, mean: int) -> list[int]:
+        if self.lengths == "equal":
+            return [mean] * self.batch
+        ranks = range(1, self.batch + 1)
+        harmonic = sum(1 / rank for rank in ranks)
+        return [int(self.batch * mean / rank / harmonic) for rank in ranks]
+
+
 @dataclass(frozen=True, kw_only=True)
-class MlaShape(Shape):
+class MlaShape(DenseShape, LatentShape):
     """A causal dense MLA decode step."""
 
     operator = "mla"
+    kv_heads = 1
+    causal = True
+    sink_tokens = 0
+    softcap = 0
 
     heads: int
     batch: int
@@ -76,35 +179,110 @@ class MlaShape(Shape):
     rope_dim: int = 64
     window: int = 0
 
-    def __post_init__(self) -> None:
-        shortest = self.key_ranges()[-1].stop
-        if shortest < self.q_len:
-            raise CaseError(f'"q_len" is {self.q_len}, but a request has only {shortest} tokens, its queries included')
-
-    def key_ranges(self) -> list[range]:
-        """For each request, the positions that some query sees. Each range ends at the request's length."""
-        lengths = [self.kv_len] * self.batch
-        if self.lengths == "skewed":
-            ranks = range(1, self.batch + 1)
-            harmonic = sum(1 / rank for rank in ranks)
-            lengths = [int(self.batch * self.kv_len / rank / harmonic) for rank in ranks]
-        return [range(self.visible_keys(length, query=0).start, length) for length in lengths]
-
-    def visible_keys(self, length: int, query: int) -> range:
-        end = length - self.q_len + query + 1
-        return range(max(end - self.window, 0) if self.window else 0, end)
-
-    def key_bytes(self) -> int:
-        return sum(map(len, self.key_ranges())) * self.width * DTYPES[self.dtype].itemsize
-
-    def query_key_pairs(self) -> int:
-        return sum(
-            len(self.visible_keys(keys.stop, query)) for keys in self.key_ranges() for query in range(self.q_len)
-        )
+    @property
+    def token_bytes(self) -> int:
+        return self.width * DTYPES[self.dtype].itemsize
 
 
 @dataclass(frozen=True, kw_only=True)
-class SparseShape(Shape):
+class AttentionShape(DenseShape):
+    """Multi-head attention, in which groups of query heads share a KV head."""
+
+    operator = "attention"
+
+    heads: int
+    kv_heads: int
+    dim: int
+    batch: int
+    q_len: int
+    kv_len: int
+    dim_v: int = 0  # 0 is `dim`
+    lengths: str = "equal"
+    page_size: int = 0  # 0 is a cache without pages
+    dtype: str = "bf16"
+    kv_dtype: str = "same"
+    causal: bool = True
+    window: int = 0
+    sink_tokens: int = 0
+    sink_logits: bool = False
+    softcap: float = 0
+    alibi: bool = False
+
+    def __post_init__(self) -> None:
+        if self.heads % self.kv_heads:
+            raise CaseError(f'"heads" is {self.heads}, but must be a multiple of "kv_heads", which is {self.kv_heads}')
+        if self.window and not self.causal:
+            raise CaseError(f'"causal" is false, but "window" is {self.window}, and a window ends at its query')
+        if self.kv_dtype == "e4m3" and self.dtype == "fp32":
+            raise CaseError('"dtype" is "fp32", but an e4m3 cache needs "bf16" or "fp16"')
+        super().__post_init__()
+
+    @property
+    def width(self) -> int:
+        return self.dim
+
+    @property
+    def value_dim(self) -> int:
+        return self.dim_v or self.dim
+
+    @property
+    def token_shape(self) -> tuple[int, ...]:
+        """The queries are packed if their number differs between requests."""
+        counts = [queries for queries, _ in self.sizes()]
+        return (len(counts), counts[0]) if len(set(counts)) == 1 else (sum(counts),)
+
+    @property
+    def token_bytes(self) -> int:
+        value_bytes = 1 if self.kv_dtype == "e4m3" else DTYPES[self.dtype].itemsize
+        return self.kv_heads * (self.width + self.value_dim) * value_bytes
+
+    @property
+    def has_sinks(self) -> bool:
+        return self.sink_logits or self.sink_tokens > 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class PrefillShape(AttentionShape):
+    """Prompts, or their last chunks. Skew applies to the queries too."""
+
+    kv_len: int = 0  # 0 is `q_len`
+
+    def __post_init__(self) -> None:
+        if 0 < self.kv_len < self.q_len:
+            raise CaseError(f'"kv_len" is {self.kv_len}, but it includes the queries, and "q_len" is {self.q_len}')
+        if not self._shares(self.q_len)[-1]:
+            raise CaseError(f'"q_len" is {self.q_len}, which leaves the last of the skewed requests no query token')
+        super().__post_init__()
+
+    def sizes(self) -> list[tuple[int, int]]:
+        return list(zip(self._shares(self.q_len), self._shares(self.kv_len or self.q_len), strict=True))
+
+
+@dataclass(frozen=True, kw_only=True)
+class DecodeShape(AttentionShape):
+    q_len: int = 1
+    page_size: int = 16
+
+
+@dataclass(frozen=True, kw_only=True)
+class MixedShape(DecodeShape):
+    """One request in prefill, followed by `batch` that decode."""
+
+    prefill_q_len: int
+    prefill_kv_len: int = 0  # 0 is `prefill_q_len`
+
+    def __post_init__(self) -> None:
+        queries, length = self.sizes()[0]
+        if length < queries:
+            raise CaseError(f'"prefill_kv_len" is {length}, but it includes the queries, and there are {queries}')
+        super().__post_init__()
+
+    def sizes(self) -> list[tuple[int, int]]:
+        return [(self.prefill_q_len, self.prefill_kv_len or self.prefill_q_len), *super().sizes()]
+
+
+@dataclass(frozen=True, kw_only=True)
+class SparseShape(LatentShape):
     """Sparse MLA: every query token has its own list of slots, and with `extra_topk` a second one in a second cache."""
 
     operator = "sparse_mla"
@@ -180,8 +358,13 @@ class SparsePrefillShape(SparseShape):
         return self.kv_len
 
 
-SHAPE_OF_OP: dict[str, type[MlaShape | SparseShape]] = {
+CaseShape = MlaShape | SparseShape | AttentionShape
+
+SHAPE_OF_OP: dict[str, type[CaseShape]] = {
     "mla_decode": MlaShape,
     "mla_sparse_decode": SparseDecodeShape,
     "mla_sparse_prefill": SparsePrefillShape,
+    "attention_prefill": PrefillShape,
+    "attention_decode": DecodeShape,
+    "attention_mixed": MixedShape,
 }

@@ -8,10 +8,10 @@ from latentia import reference
 from latentia.bench.machines import Machine, Tensor
 from latentia.bench.pool import Pool
 from latentia.bench.shapes import SparsePrefillShape, SparseShape
-from latentia.bench.workload import Workload, buffer_sets, sampled
+from latentia.bench.workload import LatentWorkload, buffer_sets, sampled
 
 
-class SparseWorkload(Workload):
+class SparseWorkload(LatentWorkload):
     """The buffer sets share the pools. Each has lists of its own, so that a call finds no key in a cache."""
 
     shape: SparseShape

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from latentia import reference
 from latentia.bench.machines import Call, Machine, Tensor
-from latentia.bench.shapes import DTYPES, Shape
+from latentia.bench.shapes import DTYPES, LatentShape, Shape
 
 COLD_BYTES = 256 << 20  # several times the last-level cache
 MAX_BUFFER_SETS = 256
@@ -29,7 +29,8 @@ class Contender:
 
     form: str
     new_call: Callable[[int], Call]  # makes the buffer set of that number, and the call that uses it
-    to_out: Callable[[Any], Tensor] = lambda result: result  # a call's result as [batch, q_len, heads, value_dim]
+    to_out: Callable[[Any], Tensor] = lambda result: result  # a call's result in the shape of Latentia's
+    simpler_work: "Workload | None" = None  # what it computes instead, if it leaves a part out
 
 
 def buffer_sets(shape: Shape) -> int:
@@ -50,14 +51,21 @@ def sampled(key_counts: Sequence[int]) -> NDArray[np.int64]:
 class Workload(ABC):
     """The queries, and the check of a result. Each operator's subclass adds the keys."""
 
-    def __init__(self, shape: Shape, machine: Machine, sets: int, checked_tokens: NDArray[np.int64]) -> None:
-        """`checked_tokens` numbers query tokens across the batch, and is shaped as the reference's [batch, q_len]."""
+    def __init__(
+        self, shape: Shape, machine: Machine, sets: int, checked_tokens: NDArray[np.int64], checked_heads: NDArray[Any]
+    ) -> None:
+        """`checked_tokens` numbers query tokens across the batch, and is shaped as the reference's query tokens."""
         self.shape = shape
         self.machine = machine
         self.sets = sets
-        self.q = machine.normal((shape.batch, shape.q_len, shape.heads, shape.width), shape.dtype)
-        self._checked_tokens = tuple(map(machine.upload, np.divmod(checked_tokens, shape.q_len)))
-        self._checked_heads = np.random.default_rng(0).permutation(shape.heads)[:CHECKED_HEADS]
+        self.q = machine.normal((*shape.token_shape, shape.heads, shape.width), shape.dtype)
+        places = np.unravel_index(checked_tokens, shape.token_shape)
+        self._checked_tokens = tuple(machine.upload(place.copy()) for place in places)
+        self._checked_heads = checked_heads
+
+    @abstractmethod
+    def query_arguments(self) -> dict[str, Any]:
+        """The queries of another buffer set, as Latentia's operator takes them."""
 
     @abstractmethod
     def key_arguments(self, buffer_set: int) -> dict[str, Any]:
@@ -66,10 +74,6 @@ class Workload(ABC):
     @abstractmethod
     def expected(self, buffer_set: int) -> reference.Expected:
         """The answer for the checked tokens and heads."""
-
-    def split(self, rows: Tensor) -> tuple[Tensor, Tensor]:
-        """Views of the latent part and of the rotary part."""
-        return rows[..., : self.shape.latent_dim], rows[..., self.shape.latent_dim :]
 
     def check(self, buffer_set: int, out: Tensor, lse: Tensor | None = None) -> None:
         """Raises WrongResultError unless the sampled rows are right and no row is NaN. Peers give no LSE."""
@@ -85,4 +89,20 @@ class Workload(ABC):
         return self.machine.download(tokens[self._checked_tokens])
 
     def _sample_rows(self, rows: Tensor) -> NDArray[Any]:
-        return self._sample_tokens(rows)[:, :, self._checked_heads]
+        return self._sample_tokens(rows).take(self._checked_heads, axis=self._checked_tokens[0].ndim)
+
+
+class LatentWorkload(Workload):
+    shape: LatentShape
+
+    def __init__(self, shape: LatentShape, machine: Machine, sets: int, checked_tokens: NDArray[np.int64]) -> None:
+        checked_heads = np.random.default_rng(0).permutation(shape.heads)[:CHECKED_HEADS]
+        super().__init__(shape, machine, sets, checked_tokens, checked_heads)
+
+    def query_arguments(self) -> dict[str, Any]:
+        q_latent, q_rope = map(self.machine.copy, self.split(self.q))
+        return {"q_latent": q_latent, "q_rope": q_rope if self.shape.rope_dim else None}
+
+    def split(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """Views of the latent part and of the rotary part."""
+        return rows[..., : self.shape.latent_dim], rows[..., self.shape.latent_dim :]

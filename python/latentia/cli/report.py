@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from rich.table import Table
 
 from latentia.bench.cases import RECORDED_DEVICE, Case, Result
-from latentia.bench.shapes import MlaShape, SparsePrefillShape
+from latentia.bench.shapes import AttentionShape, MixedShape, MlaShape, SparsePrefillShape
 from latentia.cli.tables import new_console, new_table
 
 Outcomes = Sequence[tuple[Case, Result]]
@@ -21,11 +21,30 @@ _TIME_COLUMNS = {
 }
 
 
+def _attention_words(shape: AttentionShape) -> Iterator[str]:
+    yield f"{shape.heads}/{shape.kv_heads}h d{shape.dim}" + f"/{shape.value_dim}" * (shape.value_dim != shape.dim)
+    if isinstance(shape, MixedShape):
+        yield "{}q 1x{} +".format(*shape.sizes()[0])
+    yield f"{shape.q_len}q {shape.batch}x{shape.kv_len or shape.q_len}"
+    if shape.page_size:
+        yield f"page{shape.page_size}"
+    for field in dataclasses.fields(AttentionShape):
+        value = getattr(shape, field.name)
+        if field.name in ("dim_v", "page_size") or field.default in (value, dataclasses.MISSING):
+            continue
+        if isinstance(value, bool):
+            yield field.name if value else f"non{field.name}"
+        else:
+            yield value if isinstance(value, str) else f"{field.name}={value}"
+
+
 def label(case: Case) -> str:
     """Such as "16h 1q 64x4096 skewed": heads, query tokens, batch x keys, then whatever is not the default."""
     shape = case.shape
     if shape is None:
         return case.op
+    if isinstance(shape, AttentionShape):
+        return " ".join(_attention_words(shape))
     if isinstance(shape, MlaShape):
         keys = str(shape.kv_len)
     else:
