@@ -66,6 +66,13 @@ void Mainloop::attend(const Block& block, int split, float* scratch, Partials re
       .sums = results.sums,
       .packed = queries + std::ptrdiff_t{round_up(block.rows.size(), kRowMultiple)} * widths_.whole_key()};
   LineList line_list(attention_.storage);
+  const auto lines_of = [&](const core::Rows& tensor, int width, core::Dtype dtype) {
+    PerRow<const std::byte*> starts;
+    block.for_each_row(attention_.group, [&](int row, const RowIndex& index) { starts[row] = index.in(tensor); });
+    return line_list.of(starts, rows.rows, width * size_of(dtype));
+  };
+  // The rows of one head lie far apart, where the processor would not look for them.
+  BurstPrefetcher(lines_of(attention_.q, attention_.storage.widths.key, attention_.q_dtype), 1).step();
   // A short list may have no other tile, so the first arrives while the queries are prepared.
   if (keys_.is_scattered()) BurstPrefetcher(line_list.of(*tile), 1).step();
   const LogitRules rules(attention_, routines_, block, bias);
@@ -74,7 +81,10 @@ void Mainloop::attend(const Block& block, int split, float* scratch, Partials re
 
   for (; tile->count > 0; std::swap(tile, next)) {
     locate_keys(block, left, *next);
-    const Lines ahead = line_list.of(*next);
+    const bool writes_next = next->count == 0 && block.splits == 1;
+    const Lines ahead =
+        writes_next ? lines_of(attention_.results.out, attention_.storage.widths.value, attention_.results.dtype)
+                    : line_list.of(*next);
 
     operands.stage(*tile, as_bytes(staging));
     steps.score(rows, *tile, operands.key_dtype(), ahead.share(0, 2));

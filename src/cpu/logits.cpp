@@ -12,7 +12,7 @@ LogitRules::LogitRules(const Attention& attention, const Routines& routines, con
   const core::Mask& mask = *attention.mask;
   const core::Sequence sequence = block.unit.sequence;
   visible_to_all_ = mask.visible_to_all(sequence, block.queries(attention.group));
-  block.for_each_row(attention.group, [&](int row, RowIndex index) {
+  block.for_each_row(attention.group, [&](int row, const RowIndex& index) {
     const core::KeySet keys = mask.visible(sequence, query_of(index));
     visible_.sinks_end[row] = keys.sinks.end;
     visible_.window_begin[row] = keys.window.begin;
@@ -38,7 +38,7 @@ void LogitRules::add_bias(const RowBlock& rows, const KeyTile& tile) const {
   for (int first = 0, end = 0; first < tile.count; first = end) {
     while (end < tile.count && tile.positions[end] - tile.positions[first] == end - first) ++end;
     const std::ptrdiff_t offset = std::ptrdiff_t{tile.positions[first]} * size_of(dtype);
-    block_.for_each_row(attention_.group, [&](int row, RowIndex index) {
+    block_.for_each_row(attention_.group, [&](int row, const RowIndex& index) {
       routines_.widen(index.in(attention_.changes.bias) + offset, dtype, end - first, bias_ + row * stride + first);
     });
   }
@@ -49,7 +49,7 @@ void LogitRules::drop_weights(const RowBlock& rows, const KeyTile& tile) const {
   const core::Dropout dropout = attention_.dropout;
   if (!dropout) return;
   constexpr int kRun = 16;  // positions that share four draws
-  block_.for_each_row(attention_.group, [&](int row, RowIndex index) {
+  block_.for_each_row(attention_.group, [&](int row, const RowIndex& index) {
     const auto stream = static_cast<std::uint32_t>(index.request * attention_.kv_heads * attention_.group + index.head);
     for (int key = 0; key < tile.count;) {
       const int run = tile.positions[key] / kRun * kRun;

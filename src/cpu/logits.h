@@ -20,7 +20,7 @@ class LogitRules {
   void drop_weights(const RowBlock& rows, const KeyTile& tile) const;
 
  private:
-  int query_of(RowIndex index) const { return static_cast<int>(index.token) - block_.unit.first_token; }
+  int query_of(const RowIndex& index) const { return static_cast<int>(index.token) - block_.unit.first_token; }
   void add_bias(const RowBlock& rows, const KeyTile& tile) const;
 
   const Attention& attention_;

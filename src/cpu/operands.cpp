@@ -82,7 +82,7 @@ void Operands::copy_stored(const std::byte* source, int width, int padded_width,
 void Operands::load_queries(const Block& block, std::byte* target) const {
   const Widths& widths = attention_.storage.widths;
   const std::ptrdiff_t stride = padded_.whole_key() * size_of(dtype_);
-  block.for_each_row(attention_.group, [&](int row, RowIndex index) {
+  block.for_each_row(attention_.group, [&](int row, const RowIndex& index) {
     std::byte* query = target + row * stride;
     copy(index.in(attention_.q), attention_.q_dtype, widths.key, padded_.key, query);
     if (widths.rope == 0) return;

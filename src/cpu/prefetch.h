@@ -22,6 +22,13 @@ struct Lines {
     const core::Range range = even_share(count, index, shares);
     return {first + range.begin, range.size()};
   }
+
+  // Removes, and returns, those that a Prefetcher with this many steps would pass over.
+  Lines take_beyond(std::int64_t steps) {
+    const int all = count;
+    count = static_cast<int>(std::min<std::int64_t>(all, steps));
+    return {first + count, all - count};
+  }
 };
 
 class LineList {
@@ -53,8 +60,18 @@ class LineList {
         lines_[count++] = cache.scales.at(tile.places[key].page, tile.places[key].row);
       }
     }
-    lines_[count] = reinterpret_cast<const std::byte*>(this);  // any mapped address: an unmapped one costs a page walk
-    return {lines_.data(), count};
+    return first_lines(count);
+  }
+
+  // A block's queries or outputs.
+  Lines of(const PerRow<const std::byte*>& rows, int row_count, int row_bytes) {
+    static_assert(kMaxBlockRows <= kMaxTileKeys);
+    const int bytes = std::min(row_bytes, kMaxRowBytes);
+    int count = 0;
+    for (int row = 0; row < row_count; ++row) {
+      for (int offset = 0; offset < bytes; offset += kCacheLine) lines_[count++] = rows[row] + offset;
+    }
+    return first_lines(count);
   }
 
  private:
@@ -63,6 +80,11 @@ class LineList {
   static constexpr int kMaxRopeBytes = 256;
   // Each part may end in one more line, and the scales have their own.
   static constexpr int kMaxKeyLines = (kMaxRowBytes + kMaxRopeBytes) / kCacheLine + 3;
+
+  Lines first_lines(int count) {
+    lines_[count] = reinterpret_cast<const std::byte*>(this);  // any mapped address: an unmapped one costs a page walk
+    return {lines_.data(), count};
+  }
 
   const Storage& storage_;
   std::array<const std::byte*, kMaxTileKeys * kMaxKeyLines + 1> lines_;

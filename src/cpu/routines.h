@@ -52,7 +52,7 @@ struct Routines {
 
   Blocking blocking;
   std::optional<StepChoice> fp32;                 // fp32 queries, against keys and values of any dtype
-  std::optional<StepChoice> bf16 = std::nullopt;  // all three are bf16, and the weights are rounded to it
+  std::optional<StepChoice> bf16 = std::nullopt;  // all three are bf16, and the weights may be rounded to it
 };
 
 const Routines& portable_routines();

@@ -26,7 +26,8 @@ void PartialRow::absorb(const Routines& routines, core::Softmax other_state, con
   state = merged.state;
 }
 
-void PartialRow::write(const Routines& routines, const core::Results& results, RowIndex index, float gain) const {
+void PartialRow::write(const Routines& routines, const core::Results& results, const RowIndex& index,
+                       float gain) const {
   const core::Finished row = core::finish(state, sink_logit(routines, results.sinks, index.head), results.sinks.in_lse);
   if (state.mass == 0) std::fill_n(sums, width, 0.0F);
   routines.narrow(sums, state.mass == 0 ? 0 : row.factor * gain, width, results.dtype, index.in(results.out));

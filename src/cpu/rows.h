@@ -28,7 +28,7 @@ struct PartialRow {
 
   // Applies the sink logit, normalises, and stores the output, the LSE and, if asked for, the largest logit.
   // The gain multiplies the output.
-  void write(const Routines& routines, const core::Results& results, RowIndex index, float gain = 1) const;
+  void write(const Routines& routines, const core::Results& results, const RowIndex& index, float gain = 1) const;
 };
 
 }  // namespace latentia::cpu

@@ -71,7 +71,7 @@ Wave take_wave(std::span<const Block>& blocks, const Blocking& blocking) {
 void finish_rows(const Attention& attention, const Routines& routines, const Block& block, core::Range rows,
                  Partials partials) {
   const float gain = attention.value_scale.at(block.unit.request, block.unit.kv_head) * attention.dropout.gain;
-  block.for_rows(rows, attention.group, [&](int row, RowIndex index) {
+  block.for_rows(rows, attention.group, [&](int row, const RowIndex& index) {
     const Partials first = partials.from(row);
     PartialRow whole{.state = *first.states, .sums = first.sums, .width = attention.storage.widths.value};
     for (std::ptrdiff_t split = 1; split < block.splits; ++split) {

@@ -28,6 +28,8 @@ void score_bf16(const RowBlock& block, const KeyTile& tile, core::Dtype /*stored
   score_with<PairedOperands>(block, tile, ahead);
 }
 
+// Fewer rows are served sooner by widening the values in registers.
+constexpr int kRowsToPair = 5;
 constexpr int kSlabVectors = 4;
 constexpr int kSlabWidth = kSlabVectors * kLanes;
 static_assert(kValueWidthMultiple % kSlabWidth == 0);
@@ -105,7 +107,8 @@ template <int kRows>
   return prefetcher;
 }
 
-void accumulate_bf16(const RowBlock& block, const KeyTile& tile, core::Dtype /*stored*/, Lines ahead) {
+void accumulate_bf16(const RowBlock& block, const KeyTile& tile, core::Dtype stored, Lines ahead) {
+  if (block.rows < kRowsToPair) return accumulate(block, tile, stored, ahead);
   const int pairs = core::ceil_div(tile.count, 2);
   round_weights(block, pairs);
   const int steps_per_pair = kSlabVectors / 2 + core::ceil_div(block.rows, kGroupRows);

@@ -96,8 +96,11 @@ template <class Operands, int kRows>
   const std::byte* queries = block.queries + first_row * stride;
   const std::byte* rope = queries + std::ptrdiff_t{block.widths.key} * Operands::kQueryBytes;
   float* scores = block.scores + first_row * kTileKeys;
-  Prefetcher prefetcher(ahead, core::ceil_div(tile.count, kKeys) * (width / Operands::kStep));
+  const int passes = core::ceil_div(tile.count, kKeys);
+  BurstPrefetcher surplus(ahead.take_beyond(passes * (width / Operands::kStep)), passes);
+  Prefetcher prefetcher(ahead, passes * (width / Operands::kStep));
   for (int key = 0; key < tile.count; key += kKeys) {
+    surplus.step();
     Floats dots[kRows * kKeys + 2] = {};  // two spare, since they are summed in fours
     add_dot_products<Operands, kRows, kKeys>(queries, stride, &tile.keys[key], block.widths.key, dots, prefetcher);
     add_dot_products<Operands, kRows, kKeys>(rope, stride, &tile.rope[key], block.widths.rope, dots, prefetcher);
@@ -145,12 +148,15 @@ template <class Format, int kRows>
                                         Lines ahead) {
   constexpr int kVectors = kColumns<kRows>;
   constexpr int kStep = kVectors * kLanes;
-  Prefetcher prefetcher(ahead, std::int64_t{tile.count} * (block.widths.value / kStep));
+  // A small group is usually the only one, so it has to fetch as many lines as it reads.
+  constexpr int kFetches = kRows <= 4 ? core::ceil_div(kStep * Format::kBytes, kCacheLine) : 1;
+  Prefetcher prefetcher(ahead, std::int64_t{tile.count} * (block.widths.value / kStep) * kFetches);
   for (std::ptrdiff_t index = 0; index < block.widths.value; index += kStep) {
     // The tile is summed on its own, so that rounding errors grow with the number of tiles and not of keys.
     Floats sums[kRows][kVectors] = {};
     for (std::ptrdiff_t key = 0; key < tile.count; ++key) {
-      prefetcher.step();
+      LATENTIA_UNROLL
+      for (int fetch = 0; fetch < kFetches; ++fetch) prefetcher.step();
       Floats values[kVectors];
       LATENTIA_UNROLL
       for (std::ptrdiff_t column = 0; column < kVectors; ++column) {

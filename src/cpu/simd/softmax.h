@@ -28,7 +28,7 @@ inline Floats powers_of_two(Floats exponents) {
   // The Taylor series of 2^x. On [-1/2, 1/2] the rest is below 1e-8.
   constexpr std::array kSeries{1.5252734e-5F, 1.5403530e-4F, 1.3333558e-3F, 9.6181291e-3F,
                                5.5504109e-2F, 2.4022651e-1F, core::kLn2,    1.0F};
-  const Floats lowest = splat(-127);
+  const Floats lowest = in_register(splat(-127));  // GCC finds no maximum instruction for a constant
   const Floats clamped = lowest > exponents ? lowest : exponents;
   const Floats rounded = clamped + kRounder;
   const Floats fraction = clamped - (rounded - kRounder);
