@@ -57,8 +57,9 @@ def _dense_forms(work: DenseWorkload) -> Iterator[Contender]:
     yield Contender("flash_attn_with_kvcache", new_call)
 
 
-def _paged_options(work: AttentionWorkload, page_table: Any) -> dict[str, Any]:
-    shape = work.shape
+def _paged_options(work: AttentionWorkload) -> dict[str, Any]:
+    shape, page_table = work.shape, work.page_table
+    assert page_table is not None
     q_offsets = work.q_offsets if work.has_packed_queries else None
     schedule = flash_attn_interface.get_scheduler_metadata(
         batch_size=len(page_table),
@@ -87,16 +88,17 @@ def _attention_forms(work: AttentionWorkload) -> Iterator[Contender]:
     options = _mask(shape) | {"softmax_scale": shape.scale, "softcap": float(shape.softcap), "num_splits": 0}
     if work.page_table is not None:
         name = "flash_attn_with_kvcache"
-        options |= _paged_options(work, work.page_table)
     elif work.has_packed_queries or work.has_packed_keys:
         name = "flash_attn_varlen_func"
         options |= {"cu_seqlens_q": work.q_offsets, "max_seqlen_q": work.max_q_len}
         options |= {"cu_seqlens_k": work.kv_offsets, "max_seqlen_k": work.max_length}
 
+    paged_options = functools.cache(lambda: _paged_options(work))  # left to the first call, where a refusal is caught
+
     def new_call(_: int) -> Call:
         inputs = work.new_inputs()
         packed = [tensor.flatten(0, -3) for tensor in inputs] if "cu_seqlens_k" in options else inputs
-        paging = {} if work.page_table is None else {"page_table": work.machine.copy(work.page_table)}
+        paging = {} if work.page_table is None else {"page_table": work.machine.copy(work.page_table)} | paged_options()
         return functools.partial(getattr(flash_attn_interface, name), *packed, **paging, **options)
 
     yield Contender(name, new_call, lambda out: out.reshape(*work.q.shape[:-1], -1))

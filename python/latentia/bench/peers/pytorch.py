@@ -43,22 +43,31 @@ def _sdpa(shape: Shape, inputs: Inputs) -> Tensor:
     return out[..., : shape.value_dim]
 
 
-def _weigh(shape: Shape, logits: Tensor, inputs: Inputs) -> Tensor:
+def _weigh(shape: Shape, products: Tensor, inputs: Inputs) -> Tensor:
+    logits = products.unflatten(0, inputs.q.shape[:2])
     if inputs.softcap:
         logits.div_(inputs.softcap).tanh_().mul_(inputs.softcap)
     if inputs.mask is not None:
         logits.add_(inputs.mask)
     if inputs.sink_logits is not None:
         logits[..., -1] = inputs.sink_logits
-    return logits.softmax(-1) @ inputs.values[..., : shape.value_dim]
+    out = torch.bmm(products.softmax(-1), inputs.values.flatten(0, 1)[..., : shape.value_dim])
+    return out.unflatten(0, inputs.q.shape[:2])
+
+
+def _factors(shape: Shape, inputs: Inputs) -> tuple[Tensor, Tensor]:
+    """In three dimensions: given four and a batch of one, `matmul` is several times slower than `bmm`."""
+    return inputs.q.flatten(0, 1) * shape.scale, inputs.keys.flatten(0, 1)
 
 
 def _bmm(shape: Shape, inputs: Inputs) -> Tensor:
-    return _weigh(shape, (inputs.q * shape.scale) @ inputs.keys.mT, inputs)
+    q, keys = _factors(shape, inputs)
+    return _weigh(shape, torch.bmm(q, keys.mT), inputs)
 
 
 def _bmm_keys_first(shape: Shape, inputs: Inputs) -> Tensor:
-    return _weigh(shape, (inputs.keys @ (inputs.q * shape.scale).mT).mT, inputs)
+    q, keys = _factors(shape, inputs)
+    return _weigh(shape, torch.bmm(keys, q.mT).mT, inputs)
 
 
 _ATTENDS: dict[str, Attend] = {"sdpa": _sdpa, "bmm": _bmm, "bmm keys first": _bmm_keys_first}
