@@ -34,11 +34,14 @@ def softmax(logits: Array, sink_logits: Array | None, lse_includes_sink: bool) -
     """The weights and the LSE of `logits[..., heads, keys]`, in which -inf marks a key that does not count."""
     peak = logits.max(axis=-1, keepdims=True, initial=-np.inf)
     peak[np.isinf(peak)] = 0
-    with np.errstate(divide="ignore"):
-        lse = peak[..., 0] + np.log(np.exp(logits - peak).sum(axis=-1))
-    total = lse if sink_logits is None else np.logaddexp(lse, np.asarray(sink_logits).astype(lse.dtype))
-    weights = np.exp(logits - np.where(np.isneginf(total), 0, total)[..., None])
-    return weights, total if lse_includes_sink else lse
+    weights = np.exp(logits - peak)
+    mass, peak = weights.sum(axis=-1), peak[..., 0]
+    sinks = np.asarray(-np.inf if sink_logits is None else sink_logits).astype(mass.dtype)
+    # Subtracting the LSE would not normalise the weights: beside a huge peak, it has lost the mass to rounding.
+    with np.errstate(divide="ignore", over="ignore"):
+        lse = peak + np.log(mass)
+        weights /= np.where(mass == 0, 1, mass + np.exp(sinks - peak))[..., None]
+    return weights, np.logaddexp(lse, sinks) if lse_includes_sink and sink_logits is not None else lse
 
 
 def attend(
