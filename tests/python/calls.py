@@ -65,14 +65,9 @@ class AttentionCall:
         self._layout, self._index_dtype = layout, index_dtype
         self._gaps = "padded" if layout == "padded" else "packed"
 
-        if layout == "fused":
-            q_latent, q_rope = case.split(memory.put(case.q))
-        else:
-            q_latent, q_rope = (memory.put(part, layout) for part in case.split(case.q))
         rows = case.q.shape[:-1]
         self.arguments = {
-            "q_latent": q_latent,
-            "q_rope": q_rope,
+            **self._place_queries(case),
             "kernel": target.kernel,
             "out": memory.blank((*rows, case.value_dim), case.q.dtype if out_dtype is None else out_dtype, layout),
             "lse": memory.blank(rows, FP32, layout),
@@ -81,8 +76,21 @@ class AttentionCall:
         }
         if self.arguments.get("max_logits") is True:
             self.arguments["max_logits"] = memory.blank(rows, FP32, self._gaps)
+        self._prepare()
+
+    def _prepare(self):
         self.plan = getattr(lt, f"plan_{self.operator}")(**self.arguments)
-        self.arguments["workspace"] = memory.blank((self.plan.workspace_bytes,), np.uint8)
+        self.arguments["workspace"] = self.memory.blank((self.plan.workspace_bytes,), np.uint8)
+
+    def _place_queries(self, case):
+        if self._layout == "fused":
+            q_latent, q_rope = case.split(self.memory.put(case.q))
+        else:
+            q_latent, q_rope = (self.memory.put(part, self._layout) for part in case.split(case.q))
+        return {"q_latent": q_latent, "q_rope": q_rope}
+
+    def _query_inputs(self, case):
+        return zip((self["q_latent"], self["q_rope"]), case.split(case.q), strict=True)
 
     def _place(self, value, layout=None):
         if not isinstance(value, np.ndarray):
@@ -118,10 +126,13 @@ class AttentionCall:
 
     def load(self, case):
         """Overwrites the inputs in place with those of a case of the same capacity, and the outputs with NaN."""
-        queries = zip((self["q_latent"], self["q_rope"]), case.split(case.q), strict=True)
-        for tensor, values in [*queries, *self._key_inputs(case)]:
+        for tensor, values in self.inputs(case):
             self.memory.write(tensor, values)
         self.fill_results(np.nan)
+
+    def inputs(self, case):
+        """Each tensor of queries, keys or indices, with the values that a case of the same capacity has for it."""
+        return [*self._query_inputs(case), *self._key_inputs(case)]
 
     def check_nan_rows(self, expected, tokens):
         """The output and the LSE of these tokens are NaN, and all the others are as expected."""
@@ -133,7 +144,8 @@ class AttentionCall:
         expected.check(out, lse)
 
     def assert_nothing_written(self):
-        for array in (*self.result(), self.memory.get(self["workspace"])):
+        workspace = [] if self["workspace"] is None else [self["workspace"]]
+        for array in (*self.result(), *self.memory.get_all(workspace)):
             assert (bits(array) == -1).all()
 
 
@@ -190,3 +202,15 @@ def refused(call, error, argument):
     with pytest.raises(error, match=rf"\b{argument}\b"):
         yield
     call.assert_nothing_written()
+
+
+def check_bad_value(target, case, name, index, value, request=1, **options):
+    """Puts the value in an index tensor. That request's rows are NaN, or the call raises where values are checked."""
+    call = target.call(case, index_dtype=np.int32 if abs(value) < 2**31 else np.int64, **options)
+    call[name][index] = value
+    if target.memory.checks_values:
+        with pytest.raises(ValueError, match=name):
+            call.launch()
+        call.assert_nothing_written()
+    else:
+        call.check_nan_rows(case.expected, case.tokens_of(request))

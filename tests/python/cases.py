@@ -13,10 +13,25 @@ from latentia import reference
 DEEPSEEK_SCALE = 192**-0.5
 PROBE_SCALE = 1 / 8
 WIDTHS = ((512, 64), (512, 0), (256, 64), (256, 32))
+MASKS = [
+    {"causal": False},
+    {"align": "top_left"},
+    {"window": 1},
+    {"window": 100},
+    {"window": 100, "sink_tokens": 4},
+    {"window": 64, "sink_tokens": 70},
+    {"window": 2, "sink_tokens": 1, "align": "top_left"},
+    {"window": (30, 2), "causal": False},
+    {"window": (None, 1), "causal": False},
+    {"window": (70, -1), "causal": False},
+    {"window": (1, 130), "causal": False, "align": "top_left"},
+    {"window": (0, 0), "causal": False, "sink_tokens": 3},
+    {"window": (9, 9)},
+]
 
 
 class Problem:
-    """What dense and sparse cases share. Each is a dataclass with `options`, a `latent_dim` and a `rope_dim`."""
+    """What all cases share. Each is a dataclass with `options`; latent ones have a `latent_dim` and a `rope_dim`."""
 
     def but(self, **changes):
         """A copy with other fields or options."""
@@ -29,13 +44,12 @@ class Problem:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Case(Problem):
+class Requests(Problem):
     """A batch of requests. Its pages are shuffled, and every slot that no query sees holds `garbage`."""
 
     queries: list  # [tokens, heads, row] for each request
-    keys: list  # [length, row] for each request, left padding included
-    options: dict  # of lt.mla and the reference alike
-    latent_dim: int = 512
+    keys: list  # [length, ...] for each request, left padding included
+    options: dict  # of the operator and the reference alike
     page_size: int = 64
     ragged: bool = False
     capacity: int = 0  # reserves pages and table entries for this length, so that two cases can share tensors
@@ -59,14 +73,6 @@ class Case(Problem):
     def rows_of(self, request, result):
         """One request's part of `(out, lse)`."""
         return tuple(array[self.tokens_of(request)] for array in result)
-
-    @property
-    def rope_dim(self):
-        return self.queries[0].shape[-1] - self.latent_dim
-
-    @property
-    def value_dim(self):
-        return self.latent_dim
 
     @property
     def key_dtype(self):
@@ -101,17 +107,41 @@ class Case(Problem):
     def pool(self):
         """The first page and the last are free."""
         pages = 2 + (-(-np.maximum(self.kv_lengths, self.capacity) // self.page_size)).sum()
-        pool = np.full((pages, self.page_size, self.q.shape[-1]), self.keys[0].dtype.type(self.garbage))
-        for request, keys in enumerate(self.keys):
-            seen = np.flatnonzero(self.visible(request).any(axis=0))
-            pool[self.page_table[request, seen // self.page_size], seen % self.page_size] = keys[seen]
-        return pool
+        size = self.page_size
+        return self._stored((pages, size), lambda request, seen: (self.page_table[request, seen // size], seen % size))
+
+    def _stored(self, slots, place):
+        """An array of garbage in the shape `slots`, with the keys that are seen at `place(request, positions)`."""
+        stored = np.full((*slots, *self.keys[0].shape[1:]), self.key_dtype.type(self.garbage))
+        for request, (keys, seen) in enumerate(zip(self.keys, self.seen, strict=True)):
+            stored[place(request, seen)] = keys[seen]
+        return stored
+
+    @functools.cached_property
+    def seen(self):
+        """For each request, the positions that some query sees."""
+        return [np.flatnonzero(self.visible(request).any(axis=0)) for request in range(len(self.keys))]
 
     def visible(self, request):
         mask = {name: self.options[name] for name in self.options.keys() & {"causal", "window", "sink_tokens", "align"}}
         starts = self.options.get("kv_starts")
         start = 0 if starts is None else starts[request]
         return reference.visible_keys(len(self.queries[request]), len(self.keys[request]), start=start, **mask)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Case(Requests):
+    """A call of `lt.mla`. A key is one row."""
+
+    latent_dim: int = 512
+
+    @property
+    def rope_dim(self):
+        return self.queries[0].shape[-1] - self.latent_dim
+
+    @property
+    def value_dim(self):
+        return self.latent_dim
 
     @property
     def reference_arguments(self):
@@ -122,11 +152,15 @@ class Case(Problem):
         return reference.expect_mla(*self.reference_arguments, **self.all_options)
 
 
+def id_of(options):
+    return "-".join(f"{name}={value}" for name, value in options.items())
+
+
 def normal(generator, shape, dtype):
     return generator.standard_normal(shape, np.float32).astype(dtype)
 
 
-def _per_request(tokens, batch):
+def per_request(tokens, batch):
     return tokens if isinstance(tokens, tuple) else (tokens,) * batch
 
 
@@ -137,7 +171,7 @@ def random_case(lengths, heads=16, tokens=1, *, widths=(512, 64), dtype=BF16, si
     generator = np.random.default_rng([heads, *lengths])
     row = sum(widths)
     return Case(
-        queries=[normal(generator, (count, heads, row), dtype) for count in _per_request(tokens, len(lengths))],
+        queries=[normal(generator, (count, heads, row), dtype) for count in per_request(tokens, len(lengths))],
         keys=[normal(generator, (length, row), dtype) for length in lengths],
         options={
             "scale": DEEPSEEK_SCALE,
@@ -154,7 +188,7 @@ def probe(values, heads=3, tokens=1, *, logits=None, dtype=BF16, **changes):
 
     The logits come from one rotary channel, which leaves the values free.
     """
-    queries = [np.zeros((count, heads, 576), dtype) for count in _per_request(tokens, len(values))]
+    queries = [np.zeros((count, heads, 576), dtype) for count in per_request(tokens, len(values))]
     keys = [np.zeros((len(request), 576), dtype) for request in values]
     for request, rows in enumerate(keys):
         given = np.asarray(values[request], FP32).astype(dtype)

@@ -1,9 +1,11 @@
 """Ways to run a call that only a GPU has: in a graph, under load, and beside the kernel that writes its indices."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 from calls import DELAY_CYCLES
-from memory import assert_same_bits
+from memory import TorchMemory, assert_same_bits
 
 # PyTorch's kernels never let the next one start early, so this one stands in for an engine's that does.
 LATE_WRITER = r"""
@@ -45,6 +47,59 @@ def check_allocates_nothing(call):
     before = cuda.memory_stats()["allocation.all.allocated"]
     call.launch()
     assert cuda.memory_stats()["allocation.all.allocated"] == before
+
+
+def check_waits_for_its_stream(target, case, how):
+    """Slow work on a stream writes the inputs. The stream is "current", or is passed as an "object" or a "handle"."""
+    cuda = target.memory.torch.cuda
+    call = target.call(case)
+    call.launch()  # loading a kernel for the first time may synchronise, which would hide a wrong stream
+    inputs = [tensor for tensor, _ in call.inputs(case)]
+    saved = [tensor.clone() for tensor in inputs]
+    for tensor in inputs:
+        tensor.zero_()
+    cuda.synchronize()
+
+    stream = cuda.Stream()
+    with cuda.stream(stream):
+        cuda._sleep(DELAY_CYCLES)
+        for tensor, values in zip(inputs, saved, strict=True):
+            tensor.copy_(values)
+        if how == "current":
+            call.launch()
+    if how != "current":
+        call.launch(stream=stream if how == "object" else stream.cuda_stream)
+    cuda.synchronize()
+    case.expected.check(*call.result())
+
+
+def check_side_by_side(calls, own_workspace):
+    """Each call runs ten times on a stream of its own, and gets the bits that it gets alone."""
+    memory = calls[0].memory
+    cuda = memory.torch.cuda
+    serial = [call.run() for call in calls]
+    streams = [cuda.Stream() for _ in calls]
+    results = []
+    for stream in streams:
+        with cuda.stream(stream):
+            cuda._sleep(DELAY_CYCLES)  # lets both queues fill, so that their kernels do overlap
+    for _ in range(10):
+        for call, stream in zip(calls, streams, strict=True):
+            with cuda.stream(stream):
+                results.append(call.launch(out=None, lse=None, workspace=call["workspace"] if own_workspace else None))
+    cuda.synchronize()
+    for result, expected in zip(results, serial * 10, strict=True):
+        assert_same_bits(memory.get_all(result), expected)
+
+
+def check_on_another_device(target, case):
+    torch = target.memory.torch
+    if torch.cuda.device_count() < 2:
+        pytest.skip("there is only one GPU")
+    memory = TorchMemory(torch, "cuda:1")
+    dataclasses.replace(target, memory=memory).check(case)
+    assert torch.cuda.current_device() == 0
+    memory.release()
 
 
 def scramble(memory, workspace, dtype, seed):

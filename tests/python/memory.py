@@ -26,19 +26,21 @@ def assert_same_bits(actual, expected):
         assert np.array_equal(bits(one), bits(other)), f"they differ at {np.argwhere(bits(one) != bits(other))[:4]}"
 
 
-def strides_of(shape, layout):
+def strides_of(shape, layout, gap=GAP):
     """Strides in elements. "padded" leaves a gap after every dimension; "transposed" reverses all but the last.
 
-    A tuple is the strides themselves.
+    "heads_first" swaps the two before the last, and a tuple is the strides themselves.
     """
     if isinstance(layout, tuple):
         return layout
     last = len(shape) - 1
-    inner_to_outer = [last, *range(last)] if layout == "transposed" else range(last, -1, -1)
+    inner_to_outer = [last, *range(last)] if layout == "transposed" else [*range(last, -1, -1)]
+    if layout == "heads_first":
+        inner_to_outer[1:3] = reversed(inner_to_outer[1:3])
     strides, step = [0] * len(shape), 1
     for axis in inner_to_outer:
         strides[axis] = step
-        step = step * max(shape[axis], 1) + (GAP if layout == "padded" else 0)
+        step = step * max(shape[axis], 1) + (gap if layout == "padded" else 0)
     return strides
 
 

@@ -2,23 +2,11 @@
 
 import numpy as np
 import pytest
-from calls import SCHEDULES, Call, Target
+from calls import SCHEDULES, Call, Target, check_bad_value
 from cases import random_case
 from memory import FP32
 
 LENGTHS = (100, 300, 0, 700)
-
-
-def check_bad_value(target, case, name, index, value, request=1, **options):
-    memory = target.memory
-    call = Call(target, case, index_dtype=np.int32 if abs(value) < 2**31 else np.int64, **options)
-    call[name][index] = value
-    if memory.checks_values:
-        with pytest.raises(ValueError, match=name):
-            call.launch()
-        call.assert_nothing_written()
-    else:
-        call.check_nan_rows(case.expected, case.tokens_of(request))
 
 
 @SCHEDULES

@@ -2,10 +2,17 @@
 
 import numpy as np
 import pytest
-from calls import DELAY_CYCLES, Call, Target
+from calls import Call, Target
 from cases import random_case
-from gpu import capture, check_allocates_nothing, check_replays, check_thousand_calls
-from memory import TorchMemory, assert_same_bits
+from gpu import (
+    capture,
+    check_allocates_nothing,
+    check_on_another_device,
+    check_replays,
+    check_side_by_side,
+    check_thousand_calls,
+    check_waits_for_its_stream,
+)
 
 import latentia as lt
 
@@ -40,46 +47,13 @@ def test_call_with_its_buffers_allocates_nothing(gpu_target):
 
 @pytest.mark.parametrize("how", ["current", "object", "handle"])
 def test_call_waits_for_earlier_work_on_its_stream(gpu_target, how):
-    cuda = gpu_target.memory.torch.cuda
-    case = random_case((900, 70))
-    call = Call(gpu_target, case)
-    call.launch()  # loading a kernel for the first time may synchronise, which would hide a wrong stream
-    inputs = [call[name] for name in ("q_latent", "q_rope", "page_table", "kv_lengths")] + [call["cache"].data]
-    saved = [tensor.clone() for tensor in inputs]
-    for tensor in inputs:
-        tensor.zero_()
-    cuda.synchronize()
-
-    stream = cuda.Stream()
-    with cuda.stream(stream):
-        cuda._sleep(DELAY_CYCLES)
-        for tensor, values in zip(inputs, saved, strict=True):
-            tensor.copy_(values)
-        if how == "current":
-            call.launch()
-    if how != "current":
-        call.launch(stream=stream if how == "object" else stream.cuda_stream)
-    cuda.synchronize()
-    case.expected.check(*call.result())
+    check_waits_for_its_stream(gpu_target, random_case((900, 70)), how)
 
 
 @pytest.mark.parametrize("own_workspace", [True, False])
 def test_two_streams_run_side_by_side(gpu_target, own_workspace):
-    cuda = gpu_target.memory.torch.cuda
     calls = [Call(gpu_target, random_case(lengths), splits=8) for lengths in [(2000, 70), (65, 1500, 300)]]
-    serial = [call.run() for call in calls]
-    streams = [cuda.Stream() for _ in calls]
-    results = []
-    for stream in streams:
-        with cuda.stream(stream):
-            cuda._sleep(DELAY_CYCLES)  # lets both queues fill, so that their kernels do overlap
-    for _ in range(10):
-        for call, stream in zip(calls, streams, strict=True):
-            with cuda.stream(stream):
-                results.append(call.launch(out=None, lse=None, workspace=call["workspace"] if own_workspace else None))
-    cuda.synchronize()
-    for result, expected in zip(results, serial * 10, strict=True):
-        assert_same_bits(gpu_target.memory.get_all(result), expected)
+    check_side_by_side(calls, own_workspace)
 
 
 @pytest.mark.parametrize("heads", [16, 128])
@@ -89,10 +63,4 @@ def test_thousand_calls_back_to_back_under_load(gpu_target, heads):
 
 
 def test_tensors_on_a_device_that_is_not_current(gpu_memory):
-    torch = gpu_memory.torch
-    if torch.cuda.device_count() < 2:
-        pytest.skip("there is only one GPU")
-    memory = TorchMemory(torch, "cuda:1")
-    Target(None, memory).check(random_case((900, 70)))
-    assert torch.cuda.current_device() == 0
-    memory.release()
+    check_on_another_device(Target(None, gpu_memory), random_case((900, 70)))

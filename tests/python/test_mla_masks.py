@@ -4,28 +4,12 @@ import math
 
 import numpy as np
 import pytest
-from cases import assert_rows, probe, random_case
+from cases import MASKS, assert_rows, id_of, probe, random_case
 from memory import BF16, FP16, FP32, assert_same_bits
-
-MASKS = [
-    {"causal": False},
-    {"align": "top_left"},
-    {"window": 1},
-    {"window": 100},
-    {"window": 100, "sink_tokens": 4},
-    {"window": 64, "sink_tokens": 70},
-    {"window": 2, "sink_tokens": 1, "align": "top_left"},
-    {"window": (30, 2), "causal": False},
-    {"window": (None, 1), "causal": False},
-    {"window": (70, -1), "causal": False},
-    {"window": (1, 130), "causal": False, "align": "top_left"},
-    {"window": (0, 0), "causal": False, "sink_tokens": 3},
-    {"window": (9, 9)},
-]
 
 
 @pytest.mark.parametrize("starts", [None, (0, 1, 64, 131, 77)], ids=["unpadded", "left_padded"])
-@pytest.mark.parametrize("mask", MASKS, ids=lambda mask: "-".join(f"{name}={mask[name]}" for name in mask))
+@pytest.mark.parametrize("mask", MASKS, ids=id_of)
 def test_mask_matches_the_reference(target, mask, starts):
     case = random_case((0, 3, 129, 450, 77), 10, 5, starts=starts, **mask)
     target.check(case, splits=1)
