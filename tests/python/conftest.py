@@ -1,10 +1,13 @@
 """Runs each test on every kernel (the `target` fixture), or in every kind of memory (the `memory` fixture).
 
-The kernels are those of `lt.sparse_mla` under the marker `sparse`, and otherwise those of `lt.mla`.
+The kernels are those of `lt.sparse_mla` under the marker `sparse`, of `lt.attention` under `attention`, and otherwise
+of `lt.mla`. An attention kernel whose twin has more sinks runs only the tests that are marked `every_sink_mode`.
 `-k sm90` selects all that runs on a Hopper card. Kernels that cannot run on this machine report as skipped.
 """
 
+import functools
 import os
+import sys
 
 # The reference's matrix products are small; a pool of threads in every pytest-xdist worker would only slow them.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
@@ -13,8 +16,9 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 import pytest
 
-pytest.register_assert_rewrite("calls", "cases", "gpu", "memory", "pools", "sparse_cases", "storage")
+pytest.register_assert_rewrite("attention_calls", "calls", "cases", "gpu", "memory", "pools", "sparse_cases", "storage")
 
+from attention_calls import AttentionTarget, has_twin_with_more_sinks  # noqa: E402
 from calls import Target  # noqa: E402
 from memory import NumpyMemory, TorchMemory  # noqa: E402
 
@@ -30,39 +34,63 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: runs on a GPU")
     config.addinivalue_line("markers", "gigabytes: reserves about 9 GB, of which it touches little")
     config.addinivalue_line("markers", "sparse: tests lt.sparse_mla")
+    config.addinivalue_line("markers", "attention: tests lt.attention")
+    config.addinivalue_line("markers", "every_sink_mode: runs on the attention kernels of each compiled sink mode")
     config.addinivalue_line("markers", "sanitizer: small cases that reach every path, for compute-sanitizer")
 
 
-def targets(operator, backend):
+def targets(operator, backend, every_sink_mode):
     """Each kernel of a back end by name, and automatic selection. Only the second takes PyTorch tensors on the CPU."""
     on_gpu = backend == "cuda"
     marks = ON_GPU if on_gpu else []
     for kernel in lt.kernels():
-        if (kernel.operator, kernel.backend) == (operator, backend):
+        is_wanted = every_sink_mode or not has_twin_with_more_sinks(kernel.name)
+        if (kernel.operator, kernel.backend) == (operator, backend) and is_wanted:
             skip = pytest.mark.skipif(not kernel.available, reason=f"{kernel.name} cannot run on this machine")
             yield pytest.param((kernel.name, "torch_cuda" if on_gpu else "numpy"), id=kernel.name, marks=[*marks, skip])
     yield pytest.param((None, f"torch_{backend}"), id=f"{GPU_ID if on_gpu else 'torch_cpu'}_automatic", marks=marks)
 
 
 GPU_MEMORY = pytest.param("torch_cuda", id=GPU_ID, marks=ON_GPU)
-PARAMETERS = {
-    operator: {
-        "target": [*targets(operator, "cpu"), *targets(operator, "cuda")],
-        "cpu_target": [*targets(operator, "cpu")],
-        "gpu_target": [*targets(operator, "cuda")],
+
+
+@functools.cache
+def parameters_of(operator, every_sink_mode):
+    on_cpu, on_gpu = ([*targets(operator, backend, every_sink_mode)] for backend in ("cpu", "cuda"))
+    return {
+        "target": on_cpu + on_gpu,
+        "cpu_target": on_cpu,
+        "gpu_target": on_gpu,
         "memory": ["numpy", "torch_cpu", GPU_MEMORY],
         "gpu_memory": [GPU_MEMORY],
     }
-    for operator in ("mla", "sparse_mla")
-}
+
+
+def operator_of(test):
+    if test.get_closest_marker("attention"):
+        return "attention"
+    return "sparse_mla" if test.get_closest_marker("sparse") else "mla"
 
 
 # Coming last makes the kernel vary fastest, so that neighbouring tests share a cached case.
 @pytest.hookimpl(trylast=True)
 def pytest_generate_tests(metafunc):
-    parameters = PARAMETERS["sparse_mla" if metafunc.definition.get_closest_marker("sparse") else "mla"]
+    test = metafunc.definition
+    parameters = parameters_of(operator_of(test), test.get_closest_marker("every_sink_mode") is not None)
     for fixture in parameters.keys() & metafunc.fixturenames:
         metafunc.parametrize(fixture, parameters[fixture], indirect=True)
+
+
+# Coming last lets pytest-xdist send the report first.
+@pytest.hookimpl(trylast=True)
+def pytest_runtest_logreport(report):
+    """A GPU fault would fail every later test of its process. pytest-xdist replaces a worker that exits."""
+    torch = sys.modules.get("torch")
+    if report.failed and "PYTEST_XDIST_WORKER" in os.environ and torch and torch.cuda.is_initialized():
+        try:
+            torch.cuda.synchronize()
+        except RuntimeError:
+            os._exit(1)
 
 
 def open_memory(request, library):
@@ -85,7 +113,8 @@ def _memory(request):
 
 def _target(request):
     kernel, library = request.param
-    return Target(kernel, open_memory(request, library))
+    kind = AttentionTarget if operator_of(request.node) == "attention" else Target
+    return kind(kernel, open_memory(request, library))
 
 
 memory = pytest.fixture(_memory, name="memory")

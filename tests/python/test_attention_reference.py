@@ -5,10 +5,14 @@ import math
 
 import numpy as np
 import pytest
+from attention_cases import MIX, random_case
+from memory import BF16, FP32, bits
 from storage import E4M3
 
 from latentia import reference
 from latentia.reference._dropout import philox
+
+pytestmark = pytest.mark.attention
 
 BATCH, TOKENS, LENGTH, HEADS, KV_HEADS = 2, 70, 96, 6, 2
 
@@ -71,6 +75,11 @@ def test_packed_and_paged_forms_are_the_batch(qkv):
     assert_equal(reference.attention(q, *pages, **paging, **ragged), expected)
 
 
+def test_keys_that_tie_at_a_huge_logit_share_the_weight():
+    out, _ = reference.attention(np.ones((1, 1, 1, 1)), np.full((1, 2, 1, 1), 1e20), np.reshape([1.0, 3], (1, 2, 1, 1)))
+    assert out.item() == 2
+
+
 @pytest.mark.parametrize(
     ("counter", "key", "words"),
     [
@@ -86,3 +95,21 @@ def test_philox_gives_its_authors_known_answers(counter, key, words):
 def test_dropout_keeps_its_share():
     keeps = reference.dropout_keeps(0.3, 1, 0, request=0, heads=4, tokens=np.arange(100), positions=np.arange(500))
     assert keeps.mean() == pytest.approx(0.7, abs=0.005)
+
+
+def test_failure_says_where_the_result_is_wrong():
+    expected = random_case(**MIX).expected
+    out, lse = expected.out.astype(BF16), expected.lse.astype(FP32)
+    expected.check(out, lse)
+    out[9:17, 2:, 32:] = np.nan
+    bits(out)[-1, 1] = -1
+    lse[0, 3] += 1e-3
+    with pytest.raises(AssertionError) as failure:
+        expected.check(out, lse)
+    for words in [
+        "out: 576 of 47104 are wrong, in requests 1,6",
+        "request 1 (q 140, kv 330) tokens 8-15, heads 2-3, channels 32-63: 512 wrong, 512 NaN;",
+        "request 6 (q 37, kv 37) tokens 36, heads 1, channels 0-63: 64 wrong, 64 unwritten",
+        "request 0 (q 1, kv 450) tokens 0, heads 3: 1 wrong;",
+    ]:
+        assert words in str(failure.value)
