@@ -214,3 +214,13 @@ def check_bad_value(target, case, name, index, value, request=1, **options):
         call.assert_nothing_written()
     else:
         call.check_nan_rows(case.expected, case.tokens_of(request))
+
+
+def check_unruly_query_offsets(target, case, offsets):
+    """Rows have no clear owner under these offsets, so only the last request is defined. Guard bytes do the rest."""
+    call, last = target.call(case, q_offsets=np.array(offsets, np.int32)), len(case.keys) - 1
+    if target.memory.checks_values:
+        with pytest.raises(ValueError, match="q_offsets"):
+            call.launch()
+    else:
+        case.select([last]).expected.check(*(rows[None] for rows in case.rows_of(last, call.run())))

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from attention_calls import AttentionTarget
 from attention_cases import random_case
-from calls import check_bad_value
+from calls import check_bad_value, check_unruly_query_offsets
 from memory import FP32
 
 pytestmark = pytest.mark.attention
@@ -76,14 +76,7 @@ def test_query_offset_outside_the_queries(target, index, offset, request_hit):
 
 @pytest.mark.parametrize("offsets", [(0, 71, 1, 72, 74), (0, 0, 72, 72, 74)], ids=["backwards", "past_max_q_len"])
 def test_query_offsets_that_break_the_rules_stay_in_bounds(target, offsets):
-    """Rows have no clear owner here, so only the last request is defined. The guard bytes do the rest."""
-    case = clean_case((1, 70, 1, 2))
-    call = target.call(case, q_offsets=np.array(offsets, np.int32))
-    if target.memory.checks_values:
-        with pytest.raises(ValueError, match="q_offsets"):
-            call.launch()
-    else:
-        case.select([3]).expected.check(*(rows[None] for rows in case.rows_of(3, call.run())))
+    check_unruly_query_offsets(target, clean_case((1, 70, 1, 2)), offsets)
 
 
 @pytest.mark.parametrize(

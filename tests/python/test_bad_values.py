@@ -1,8 +1,7 @@
 """Indices out of range: NaN for that request alone on a GPU, and an exception where values are checked."""
 
-import numpy as np
 import pytest
-from calls import SCHEDULES, Call, Target, check_bad_value
+from calls import SCHEDULES, Target, check_bad_value, check_unruly_query_offsets
 from cases import random_case
 from memory import FP32
 
@@ -43,15 +42,9 @@ def test_query_offset_outside_the_queries(target, index, offset, request_hit):
 
 
 def test_query_offsets_that_break_the_rules_stay_in_bounds(target):
-    """Rows have no clear owner here, so only the last request is defined. The guard bytes do the rest."""
     case = random_case(LENGTHS, 10, (1, 3, 1, 2), garbage=0)
     for offsets in ([0, 4, 1, 5, 7], [0, 0, 5, 5, 7]):  # going backwards; more than max_q_len
-        call = Call(target, case, q_offsets=np.array(offsets, np.int32))
-        if target.memory.checks_values:
-            with pytest.raises(ValueError, match="q_offsets"):
-                call.launch()
-        else:
-            case.select([3]).expected.check(*(rows[None] for rows in case.rows_of(3, call.run())))
+        check_unruly_query_offsets(target, case, offsets)
 
 
 @pytest.mark.parametrize(
