@@ -182,7 +182,9 @@ def test_every_gpu_measurement_is_reported(bench, mixed_cases):
         assert all(isinstance(line[key], float) for line in lines)
 
 
-@pytest.mark.parametrize(("example", "operator"), [("decode.py", "mla"), ("sparse.py", "sparse_mla")])
+@pytest.mark.parametrize(
+    ("example", "operator"), [("decode.py", "mla"), ("sparse.py", "sparse_mla"), ("attention.py", "attention")]
+)
 def test_an_example_checks_its_result_and_names_its_kernel(example, operator):
     output = python(str(Path(__file__).parents[2] / "examples" / example))
     assert "output error" in output
