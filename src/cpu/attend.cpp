@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <optional>
 #include <utility>
 
 #include "cpu/logits.h"
@@ -19,6 +20,19 @@ void locate_part(const core::PagedRows part, const KeyTile& tile, KeyRows& rows)
   for (int key = 0; key < count; ++key) rows[key] = part.at(tile.places[key].page, tile.places[key].row);
 }
 
+void locate_parts(KeyTile& tile) {
+  locate_part(tile.pages.keys, tile, tile.keys);
+  locate_part(tile.pages.rope, tile, tile.rope);
+  locate_part(tile.pages.values, tile, tile.values);
+}
+
+// Of a block's queries or outputs. The rows of one head lie far apart, where the processor would not look for them.
+Lines lines_of_rows(const Block& block, int group, const core::Rows& tensor, int row_bytes, LineList& line_list) {
+  PerRow<const std::byte*> starts;
+  block.for_each_row(group, [&](int row, const RowIndex& index) { starts[row] = index.in(tensor); });
+  return line_list.of(starts, block.all_rows(), row_bytes);
+}
+
 }  // namespace
 
 Mainloop::Mainloop(const Attention& attention, const KeySource& keys, const Routines& routines)
@@ -28,81 +42,95 @@ Mainloop::Mainloop(const Attention& attention, const KeySource& keys, const Rout
       widths_(padded_widths(attention.storage)),
       staging_floats_(Operands::staging_floats(attention, routines)) {}
 
-std::size_t Mainloop::scratch_floats(int rows) const {
-  const int padded_rows = round_up(rows, kRowMultiple);
-  const Operands operands(attention_, routines_, rows, keys_.is_scattered());
-  return 2 * score_floats() + staging_floats_ + static_cast<std::size_t>(padded_rows) * widths_.whole_key() +
-         operands.steps().packed_floats(padded_rows, widths_);
+std::size_t Mainloop::head_floats(int rows, const Steps& steps) const {
+  return query_floats(rows) + steps.packed_floats(round_up(rows, kRowMultiple), widths_);
+}
+
+std::size_t Mainloop::scratch_floats(const Block& block) const {
+  const Operands operands(attention_, routines_, block.rows.size(), keys_.is_scattered());
+  return 2 * score_floats() + staging_floats_ + block.kv_heads * head_floats(block.rows.size(), operands.steps());
+}
+
+RowBlock Mainloop::row_block(const Block& block, const Steps& steps, float* own, float* scores, float* decays,
+                             Partials results) const {
+  return {.rows = block.rows.size(),
+          .widths = widths_,
+          .scale = attention_.scale * core::kLog2E * attention_.key_scale.at(block.unit.request, block.unit.kv_head),
+          .queries = as_bytes(own),
+          .scores = scores,
+          .row_stride = steps.rows_in_lanes ? 1 : routines_.blocking.tile_keys,
+          .key_stride = steps.rows_in_lanes ? routines_.blocking.block_rows : 1,
+          .decays = decays,
+          .states = results.states,
+          .sums = results.sums,
+          .packed = own + query_floats(block.rows.size())};
 }
 
 void Mainloop::attend(const Block& block, int split, float* scratch, Partials results) const {
-  const Blocking& blocking = routines_.blocking;
-  std::fill_n(results.states, block.rows.size(), core::Softmax{});
+  std::fill_n(results.states, block.all_rows(), core::Softmax{});
   const core::Range tiles = even_share(block.tiles, split, block.splits);
-  core::Range left{tiles.begin * blocking.tile_keys, tiles.end * blocking.tile_keys};
+  core::Range left{tiles.begin * routines_.blocking.tile_keys, tiles.end * routines_.blocking.tile_keys};
   std::array<KeyTile, 2> located;
   KeyTile* tile = &located.front();
   KeyTile* next = &located.back();
   locate_keys(block, left, *tile);
   if (tile->count == 0) return;
 
+  const Widths& widths = attention_.storage.widths;
+  const int query_bytes = widths.key * size_of(attention_.q_dtype);
+  const int output_bytes = widths.value * size_of(attention_.results.dtype);
+  LineList line_list(attention_.storage);
+  BurstPrefetcher(lines_of_rows(block, attention_.group, attention_.q, query_bytes, line_list), 1).step();
+  // A short list or window may have no other tile, so the first arrives while the queries are prepared.
+  if (keys_.is_scattered() || block.kv_heads > 1) BurstPrefetcher(line_list.of(*tile, block.kv_heads), 1).step();
+
   const Operands operands(attention_, routines_, block.rows.size(), keys_.is_scattered());
   const Steps& steps = operands.steps();
   float* scores = scratch;
   float* bias = scores + score_floats();
   float* staging = bias + score_floats();
-  float* queries = staging + staging_floats_;
   PerRow<float> decays{};
-  const RowBlock rows{
-      .rows = block.rows.size(),
-      .widths = widths_,
-      .scale = attention_.scale * core::kLog2E * attention_.key_scale.at(block.unit.request, block.unit.kv_head),
-      .queries = as_bytes(queries),
-      .scores = scores,
-      .row_stride = steps.rows_in_lanes ? 1 : blocking.tile_keys,
-      .key_stride = steps.rows_in_lanes ? blocking.block_rows : 1,
-      .decays = decays.data(),
-      .states = results.states,
-      .sums = results.sums,
-      .packed = queries + std::ptrdiff_t{round_up(block.rows.size(), kRowMultiple)} * widths_.whole_key()};
-  LineList line_list(attention_.storage);
-  const auto lines_of = [&](const core::Rows& tensor, int width, core::Dtype dtype) {
-    PerRow<const std::byte*> starts;
-    block.for_each_row(attention_.group, [&](int row, const RowIndex& index) { starts[row] = index.in(tensor); });
-    return line_list.of(starts, rows.rows, width * size_of(dtype));
-  };
-  // The rows of one head lie far apart, where the processor would not look for them.
-  BurstPrefetcher(lines_of(attention_.q, attention_.storage.widths.key, attention_.q_dtype), 1).step();
-  // A short list may have no other tile, so the first arrives while the queries are prepared.
-  if (keys_.is_scattered()) BurstPrefetcher(line_list.of(*tile), 1).step();
-  const LogitRules rules(attention_, routines_, block, bias);
-  operands.load_queries(block, rows.queries);
-  steps.open(rows);
+  std::array<RowBlock, kMaxBlockHeads> rows;
+  std::array<std::optional<LogitRules>, kMaxBlockHeads> rules;
+  for (int head = 0; head < block.kv_heads; ++head) {
+    const Block part = block.of_head(head);
+    float* own = staging + staging_floats_ + head * head_floats(part.rows.size(), steps);
+    rows[head] = row_block(part, steps, own, scores, decays.data(), results.from(head * part.rows.size()));
+    rules[head].emplace(attention_, routines_, part, bias);
+    operands.load_queries(part, rows[head].queries);
+    steps.open(rows[head]);
+  }
 
   for (; tile->count > 0; std::swap(tile, next)) {
     locate_keys(block, left, *next);
-    const bool writes_next = next->count == 0 && block.splits == 1;
-    const Lines ahead =
-        writes_next ? lines_of(attention_.results.out, attention_.storage.widths.value, attention_.results.dtype)
-                    : line_list.of(*next);
-
-    operands.stage(*tile, as_bytes(staging));
-    steps.score(rows, *tile, operands.key_dtype(), ahead.share(0, 2));
-    rules.change_logits(rows, *tile);
-    steps.weigh(rows, tile->count);
-    rules.drop_weights(rows, *tile);
-    steps.accumulate(rows, *tile, operands.value_dtype(), ahead.share(1, 2));
+    const Lines ahead = next->count == 0 && block.splits == 1
+                            ? lines_of_rows(block, attention_.group, attention_.results.out, output_bytes, line_list)
+                            : line_list.of(*next, block.kv_heads);
+    for (int head = 0; head < block.kv_heads; ++head) {
+      if (head > 0) move_to_next_head(*tile);
+      operands.stage(*tile, as_bytes(staging));
+      steps.score(rows[head], *tile, operands.key_dtype(), ahead.share(2 * head, 2 * block.kv_heads));
+      rules[head]->change_logits(rows[head], *tile);
+      steps.weigh(rows[head], tile->count);
+      rules[head]->drop_weights(rows[head], *tile);
+      steps.accumulate(rows[head], *tile, operands.value_dtype(), ahead.share(2 * head + 1, 2 * block.kv_heads));
+    }
   }
-  steps.close(rows);
+  for (int head = 0; head < block.kv_heads; ++head) steps.close(rows[head]);
+}
+
+void Mainloop::move_to_next_head(KeyTile& tile) const {
+  for (core::PagedRows* part : {&tile.pages.keys, &tile.pages.values}) {
+    part->data += std::ptrdiff_t{part->width} * attention_.storage.channel_bytes();
+  }
+  locate_parts(tile);
 }
 
 void Mainloop::locate_keys(const Block& block, core::Range& left, KeyTile& tile) const {
   tile.count = 0;
   keys_.take(block, left, tile);
   for (int key = tile.count; key % kKeyMultiple != 0; ++key) tile.places[key] = tile.places[key - 1];
-  locate_part(tile.pages.keys, tile, tile.keys);
-  locate_part(tile.pages.rope, tile, tile.rope);
-  locate_part(tile.pages.values, tile, tile.values);
+  locate_parts(tile);
   if (keys_.is_scattered()) prefetch_translations(tile, attention_.storage);
 }
 

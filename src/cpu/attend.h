@@ -22,15 +22,24 @@ class Mainloop {
   Mainloop(const Attention& attention, const KeySource& keys, const Routines& routines);
 
   int value_width() const { return widths_.value; }
-  // Enough for a block of up to this many rows. The scratch is aligned to a cache line and may hold anything.
-  std::size_t scratch_floats(int rows) const;
+  // The scratch is aligned to a cache line and may hold anything.
+  std::size_t scratch_floats(const Block& block) const;
 
   void attend(const Block& block, int split, float* scratch, Partials results) const;
 
  private:
   std::size_t score_floats() const { return routines_.blocking.block_rows * routines_.blocking.tile_keys; }
 
+  std::size_t query_floats(int rows) const {
+    return static_cast<std::size_t>(round_up(rows, kRowMultiple)) * widths_.whole_key();
+  }
+  std::size_t head_floats(int rows, const Steps& steps) const;
+
+  // For a block of one KV head. `own` has head_floats, and the scores and decays are shared with other heads.
+  RowBlock row_block(const Block& block, const Steps& steps, float* own, float* scores, float* decays,
+                     Partials results) const;
   void locate_keys(const Block& block, core::Range& left, KeyTile& tile) const;
+  void move_to_next_head(KeyTile& tile) const;
 
   const Attention& attention_;
   const KeySource& keys_;

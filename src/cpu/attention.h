@@ -1,6 +1,9 @@
 // An attention call in the terms that all operators share. Beyond these, they differ in where the keys come from.
 #pragma once
 
+#include <algorithm>
+#include <cstdint>
+
 #include "core/arrays.h"
 #include "core/attention.h"
 #include "core/mask.h"
@@ -33,7 +36,12 @@ struct Attention {
         key_scale(problem.cache.keys.scale),
         value_scale(problem.cache.values.scale),
         changes(problem.changes),
-        dropout(problem.dropout) {}
+        dropout(problem.dropout) {
+    const auto adjoin = [&](const core::HeadPages& part) {
+      return part.rows.head_stride == std::int64_t{part.width} * storage.channel_bytes();
+    };
+    storage.heads_adjoin = adjoin(problem.cache.keys) && adjoin(problem.cache.values);
+  }
 
   core::Rows q;
   core::Rows q_rope;
@@ -76,29 +84,43 @@ struct Unit {
 };
 
 // Consecutive rows of one unit, which read each key once between them. Rows are numbered query * group + head.
+// A block may also have the same rows of the next few KV heads, so that whole tokens are read from memory together.
 struct Block {
   Unit unit;
   core::Range rows;
   int tiles = 0;
   int splits = 1;
+  int kv_heads = 1;
+
+  int all_rows() const { return rows.size() * kv_heads; }
+
+  Block of_head(int head) const {
+    Block block = *this;
+    block.unit.kv_head += head;
+    block.kv_heads = 1;
+    return block;
+  }
 
   core::Range queries(int group) const { return {rows.begin / group, (rows.end - 1) / group + 1}; }
 
-  // Calls visit(row, index) for some rows, which are counted from the block's first.
+  // Calls visit(row, index) for some rows, which are counted from the block's first, one KV head after another.
   template <class Visitor>
   void for_rows(core::Range some, int group, Visitor visit) const {
-    const int first = rows.begin + some.begin;
-    const int first_head = unit.kv_head * group;
-    RowIndex index{unit.request, unit.first_token + first / group, first_head + first % group};
-    for (int row = some.begin; row < some.end; ++row) {
-      visit(row, index);
-      if (++index.head == first_head + group) index = {index.request, index.token + 1, first_head};
+    for (int row = some.begin; row < some.end;) {
+      const int head = row / rows.size();
+      const int first = rows.begin + row % rows.size();
+      const int first_head = (unit.kv_head + head) * group;
+      RowIndex index{unit.request, unit.first_token + first / group, first_head + first % group};
+      for (const int end = std::min(some.end, (head + 1) * rows.size()); row < end; ++row) {
+        visit(row, index);
+        if (++index.head == first_head + group) index = {index.request, index.token + 1, first_head};
+      }
     }
   }
 
   template <class Visitor>
   void for_each_row(int group, Visitor visit) const {
-    for_rows({0, rows.size()}, group, visit);
+    for_rows({0, all_rows()}, group, visit);
   }
 };
 

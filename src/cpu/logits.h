@@ -25,7 +25,7 @@ class LogitRules {
 
   const Attention& attention_;
   const Routines& routines_;
-  const Block& block_;
+  Block block_;
   float* bias_;
   core::KeySet visible_to_all_;
   VisibleRanges visible_{};

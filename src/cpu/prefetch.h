@@ -35,24 +35,29 @@ class LineList {
  public:
   explicit LineList(const Storage& storage) : storage_(storage) {}
 
+  // Of a tile's head and those that adjoin it.
   // Several keys are interleaved, because memory serves a few streams faster than one.
-  Lines of(const KeyTile& tile) {
-    const int most_bytes = storage_.values_apart ? kMaxRowBytes / 2 : kMaxRowBytes;
-    const int key_bytes = std::min(tile.pages.keys.width * storage_.channel_bytes(), most_bytes);
-    const int value_bytes = std::min(tile.pages.values.width * storage_.channel_bytes(), most_bytes);
+  Lines of(const KeyTile& tile, int heads) {
+    const int most_bytes =
+        kMaxTileBytes / std::max(round_up(tile.count, kKeyMultiple), 1) / (storage_.values_apart ? 2 : 1);
+    const int key_bytes = std::min(heads * tile.pages.keys.width * storage_.channel_bytes(), most_bytes);
+    const int value_bytes = std::min(heads * tile.pages.values.width * storage_.channel_bytes(), most_bytes);
     const int rope_bytes = std::min(tile.pages.rope.width * size_of(storage_.dtype), kMaxRopeBytes);
     int count = 0;
     for (int first = 0; first < tile.count; first += kKeyMultiple) {
-      const auto add = [&](const std::byte* const* keys, int offset) {
-        for (int key = 0; key < kKeyMultiple; ++key) lines_[count++] = keys[key] + offset;
+      const auto add_part = [&](const KeyRows& rows, const core::PagedRows& part, int bytes) {
+        if (bytes == 0) return;
+        std::array<const std::byte*, kKeyMultiple> streams;
+        for (int stream = 0; stream < kKeyMultiple; ++stream) streams[stream] = rows[first + stream];
+        const auto add = [&](int offset) {
+          for (const std::byte* row : streams) lines_[count++] = row + offset;
+        };
+        for (int offset = 0; offset < bytes; offset += kCacheLine) add(offset);
+        if (!part.is_aligned(kCacheLine)) add(bytes - 1);
       };
-      const auto add_part = [&](const std::byte* const* keys, const core::PagedRows& part, int bytes) {
-        for (int offset = 0; offset < bytes; offset += kCacheLine) add(keys, offset);
-        if (bytes > 0 && !part.is_aligned(kCacheLine)) add(keys, bytes - 1);
-      };
-      add_part(&tile.keys[first], tile.pages.keys, key_bytes);
-      add_part(&tile.rope[first], tile.pages.rope, rope_bytes);
-      add_part(&tile.values[first], tile.pages.values, value_bytes);
+      add_part(tile.keys, tile.pages.keys, key_bytes);
+      add_part(tile.rope, tile.pages.rope, rope_bytes);
+      add_part(tile.values, tile.pages.values, value_bytes);
       if (storage_.encoding != Encoding::kLatentFp8) continue;
       const core::PagedCache& cache = *tile.pages.latent_cache;
       if (core::has_fixed_scale(cache)) continue;
@@ -65,8 +70,7 @@ class LineList {
 
   // A block's queries or outputs.
   Lines of(const PerRow<const std::byte*>& rows, int row_count, int row_bytes) {
-    static_assert(kMaxBlockRows <= kMaxTileKeys);
-    const int bytes = std::min(row_bytes, kMaxRowBytes);
+    const int bytes = std::min(row_bytes, kMaxTileBytes / kMaxBlockRows);
     int count = 0;
     for (int row = 0; row < row_count; ++row) {
       for (int offset = 0; offset < bytes; offset += kCacheLine) lines_[count++] = rows[row] + offset;
@@ -76,10 +80,9 @@ class LineList {
 
  private:
   // The rest of a wider row is left to the processor.
-  static constexpr int kMaxRowBytes = 2048;  // of a key and its values
   static constexpr int kMaxRopeBytes = 256;
-  // Each part may end in one more line, and the scales have their own.
-  static constexpr int kMaxKeyLines = (kMaxRowBytes + kMaxRopeBytes) / kCacheLine + 3;
+  // Keys and values may each round up to a line, a part may end in one more, and the scales have their own.
+  static constexpr int kMaxLines = kMaxTileBytes / kCacheLine + kMaxTileKeys * (kMaxRopeBytes / kCacheLine + 4);
 
   Lines first_lines(int count) {
     lines_[count] = reinterpret_cast<const std::byte*>(this);  // any mapped address: an unmapped one costs a page walk
@@ -87,7 +90,7 @@ class LineList {
   }
 
   const Storage& storage_;
-  std::array<const std::byte*, kMaxTileKeys * kMaxKeyLines + 1> lines_;
+  std::array<const std::byte*, kMaxLines + 1> lines_;
 };
 
 [[gnu::always_inline]] inline void prefetch_to_l2(const std::byte* line) {

@@ -47,15 +47,16 @@ struct Wave {
   std::vector<Task> merges;
   int partial_rows = 0;
   int block_rows = 0;  // of the largest block
+  std::size_t scratch_floats = 0;
 };
 
 // Takes as many blocks from the front as the budget allows.
-Wave take_wave(std::span<const Block>& blocks, const Blocking& blocking) {
+Wave take_wave(std::span<const Block>& blocks, const Mainloop& mainloop, const Blocking& blocking) {
   const int max_partial_rows = kMaxSplits * blocking.block_rows;  // 16 or 32 MB at a width of 512
   Wave wave;
   for (; !blocks.empty(); blocks = blocks.subspan(1)) {
     const Block& block = blocks.front();
-    const int rows = block.rows.size();
+    const int rows = block.all_rows();
     const int partial_rows = block.splits > 1 ? block.splits * rows : 0;
     if (wave.partial_rows + partial_rows > max_partial_rows) break;
     for (int split = 0; split < block.splits; ++split) wave.splits.push_back({&block, split, wave.partial_rows});
@@ -64,48 +65,47 @@ Wave take_wave(std::span<const Block>& blocks, const Blocking& blocking) {
     }
     wave.partial_rows += partial_rows;
     wave.block_rows = std::max(wave.block_rows, rows);
+    wave.scratch_floats = std::max(wave.scratch_floats, mainloop.scratch_floats(block));
   }
   return wave;
 }
 
 void finish_rows(const Attention& attention, const Routines& routines, const Block& block, core::Range rows,
                  Partials partials) {
-  const float gain = attention.value_scale.at(block.unit.request, block.unit.kv_head) * attention.dropout.gain;
   block.for_rows(rows, attention.group, [&](int row, const RowIndex& index) {
     const Partials first = partials.from(row);
     PartialRow whole{.state = *first.states, .sums = first.sums, .width = attention.storage.widths.value};
     for (std::ptrdiff_t split = 1; split < block.splits; ++split) {
-      const Partials other = first.from(split * block.rows.size());
+      const Partials other = first.from(split * block.all_rows());
       whole.absorb(routines, *other.states, other.sums);
     }
-    whole.write(routines, attention.results, index, gain);
+    const float scale = attention.value_scale.at(block.unit.request, static_cast<int>(index.head) / attention.group);
+    whole.write(routines, attention.results, index, scale * attention.dropout.gain);
   });
 }
 
-void run_wave(const Attention& attention, const KeySource& keys, const Routines& routines, const Wave& wave,
+void run_wave(const Attention& attention, const Mainloop& mainloop, const Routines& routines, const Wave& wave,
               int threads) {
   thread_local Reusable<core::Softmax> states;
   thread_local Reusable<float> sums;
   thread_local Reusable<float> scratches;
 
   // After the wave's partial rows, each thread has its own for blocks that are not split.
-  const Mainloop mainloop(attention, keys, routines);
   const std::size_t rows = wave.partial_rows + threads * wave.block_rows;
   const Partials partials{states.at_least(rows), sums.at_least(rows * mainloop.value_width()), mainloop.value_width()};
-  const std::size_t scratch_floats = mainloop.scratch_floats(wave.block_rows);
-  float* scratch = scratches.at_least(threads * scratch_floats);
+  float* scratch = scratches.at_least(threads * wave.scratch_floats);
 
   parallel_for(std::ssize(wave.splits), threads, [&](std::int64_t index, int thread) {
     const auto [block, split, first_partial] = wave.splits[index];
     const bool is_whole = block->splits == 1;
     const Partials results = partials.from(is_whole ? wave.partial_rows + thread * wave.block_rows
-                                                    : first_partial + split * block->rows.size());
-    mainloop.attend(*block, split, scratch + thread * scratch_floats, results);
-    if (is_whole) finish_rows(attention, routines, *block, {0, block->rows.size()}, results);
+                                                    : first_partial + split * block->all_rows());
+    mainloop.attend(*block, split, scratch + thread * wave.scratch_floats, results);
+    if (is_whole) finish_rows(attention, routines, *block, {0, block->all_rows()}, results);
   });
   parallel_for(std::ssize(wave.merges), threads, [&](std::int64_t index, int /*thread*/) {
     const auto [block, row, first_partial] = wave.merges[index];
-    finish_rows(attention, routines, *block, {row, std::min(row + kRowsPerMerge, block->rows.size())},
+    finish_rows(attention, routines, *block, {row, std::min(row + kRowsPerMerge, block->all_rows())},
                 partials.from(first_partial));
   });
 }
@@ -114,8 +114,9 @@ void run_wave(const Attention& attention, const KeySource& keys, const Routines&
 
 void run(const Attention& attention, const KeySource& keys, const core::Launch& launch, const Routines& routines) {
   const Schedule schedule = make_schedule(attention, keys, launch, routines.blocking);
+  const Mainloop mainloop(attention, keys, routines);
   for (std::span<const Block> blocks = schedule.blocks; !blocks.empty();) {
-    run_wave(attention, keys, routines, take_wave(blocks, routines.blocking), schedule.threads);
+    run_wave(attention, mainloop, routines, take_wave(blocks, mainloop, routines.blocking), schedule.threads);
   }
 }
 

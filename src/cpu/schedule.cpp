@@ -25,23 +25,35 @@ std::int64_t cost_of(const Block& block, const Widths& widths, const Blocking& b
   const auto per_key = static_cast<std::int64_t>(rows * blocking.product_ns) + kCostToReadKey;
   const std::int64_t cost = per_key * block.tiles * blocking.tile_keys + rows * kCostToStartRow;
   const double width = static_cast<double>(widths.multiply_adds() + kSoftmaxWidth) / (kTimedWidth + kSoftmaxWidth);
-  return std::llround(static_cast<double>(cost) * width);
+  return std::llround(static_cast<double>(cost * block.kv_heads) * width);
 }
 
 int blocks_in(const Unit& unit, int group, const Blocking& blocking) {
   return core::ceil_div(unit.sequence.queries * group, blocking.block_rows);
 }
 
-std::vector<Block> make_blocks(const KeySource& keys, int group, const Blocking& blocking) {
+// Few rows wait for memory, which gives the keys of neighbouring heads sooner together than one at a time.
+int heads_in_block(const Unit& unit, const Attention& attention, const Blocking& blocking) {
+  const Storage& storage = attention.storage;
+  if (!storage.heads_adjoin || unit.sequence.queries == 0) return 1;
+  const int by_rows = blocking.block_rows / (unit.sequence.queries * attention.group);
+  const int by_bytes = kMaxTileBytes / blocking.tile_keys / storage.channel_bytes() / storage.widths.multiply_adds();
+  return std::clamp(std::min({by_rows, by_bytes, attention.kv_heads - unit.kv_head}), 1, kMaxBlockHeads);
+}
+
+std::vector<Block> make_blocks(const KeySource& keys, const Attention& attention, const Blocking& blocking) {
   std::vector<Block> blocks;
   blocks.reserve(keys.units());
-  for (int index = 0; index < keys.units(); ++index) {
+  for (int index = 0; index < keys.units();) {
     const Unit unit = keys.unit(index);
-    const int count = blocks_in(unit, group, blocking);
+    const int count = blocks_in(unit, attention.group, blocking);
+    const int kv_heads = heads_in_block(unit, attention, blocking);
     for (int share = 0; share < count; ++share) {
-      Block& block = blocks.emplace_back(Block{unit, even_share(unit.sequence.queries * group, share, count)});
+      const core::Range rows = even_share(unit.sequence.queries * attention.group, share, count);
+      Block& block = blocks.emplace_back(Block{.unit = unit, .rows = rows, .kv_heads = kv_heads});
       block.tiles = keys.tiles(block);
     }
+    index += kv_heads;
   }
   return blocks;
 }
@@ -49,7 +61,8 @@ std::vector<Block> make_blocks(const KeySource& keys, int group, const Blocking&
 // Enough for a dense request, or a sparse token, that runs alone to fill a large machine.
 int invariant_splits(const Block& block, const Attention& attention, const Blocking& blocking) {
   return std::min(core::ceil_div(block.tiles, kInvariantSplitKeys / blocking.tile_keys),
-                  kMaxSplits / (blocks_in(block.unit, attention.group, blocking) * attention.kv_heads));
+                  kMaxSplits / (blocks_in(block.unit, attention.group, blocking) *
+                                core::ceil_div(attention.kv_heads, kMaxBlockHeads)));
 }
 
 std::int64_t balanced_splits(std::int64_t cost, std::int64_t total_cost, int threads) {
@@ -63,7 +76,7 @@ std::int64_t balanced_splits(std::int64_t cost, std::int64_t total_cost, int thr
 
 Schedule make_schedule(const Attention& attention, const KeySource& keys, const core::Launch& launch,
                        const Blocking& blocking) {
-  Schedule schedule{.blocks = make_blocks(keys, attention.group, blocking)};
+  Schedule schedule{.blocks = make_blocks(keys, attention, blocking)};
   std::int64_t total_cost = 0;
   for (const Block& block : schedule.blocks) total_cost += cost_of(block, attention.storage.widths, blocking);
   schedule.threads = threads_for(total_cost, kCostPerThread, launch.device.processors);

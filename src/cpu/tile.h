@@ -13,6 +13,8 @@ namespace latentia::cpu {
 
 inline constexpr int kMaxTileKeys = 128;
 inline constexpr int kMaxBlockRows = 128;
+inline constexpr int kMaxBlockHeads = 8;
+inline constexpr int kMaxTileBytes = 256 << 10;  // that are prefetched: two tiles have to stay in L2
 inline constexpr int kCacheLine = 64;
 
 // The products have no tails: rows are padded to these multiples, which suit every instruction set.
@@ -50,7 +52,8 @@ struct Storage {
   Widths widths;
   core::Dtype dtype;  // of whatever is not a code
   Encoding encoding;
-  bool values_apart;  // a latent cache's values are the first channels of its keys
+  bool values_apart;          // a latent cache's values are the first channels of its keys
+  bool heads_adjoin = false;  // a token's keys are one run of memory, and its values another
 
   int channel_bytes() const { return encoding == Encoding::kPlain ? size_of(dtype) : 1; }
 };
