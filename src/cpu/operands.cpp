@@ -62,13 +62,18 @@ std::size_t Operands::staging_floats(const Attention& attention, const Routines&
   return routines.blocking.tile_keys * (staged_bytes(padded.whole_key(), dtype) + value_bytes) / sizeof(float);
 }
 
+void Operands::pad(int width, int padded_width, std::byte* row) const {
+  if (width < padded_width)
+    std::fill(row + width * size_of(dtype_), row + padded_width * size_of(dtype_), std::byte{0});
+}
+
 void Operands::copy(const std::byte* source, Dtype dtype, int width, int padded_width, std::byte* target) const {
   if (dtype == dtype_) {
     std::copy_n(source, width * size_of(dtype), target);
   } else {
     routines_.widen(source, dtype, width, reinterpret_cast<float*>(target));
   }
-  std::fill(target + width * size_of(dtype_), target + padded_width * size_of(dtype_), std::byte{0});
+  pad(width, padded_width, target);
 }
 
 void Operands::copy_stored(const std::byte* source, int width, int padded_width, std::byte* target) const {
@@ -76,7 +81,7 @@ void Operands::copy_stored(const std::byte* source, int width, int padded_width,
     return copy(source, attention_.storage.dtype, width, padded_width, target);
   }
   routines_.decode_e4m3(source, width, dtype_, target);
-  std::fill(target + width * size_of(dtype_), target + padded_width * size_of(dtype_), std::byte{0});
+  pad(width, padded_width, target);
 }
 
 void Operands::load_queries(const Block& block, std::byte* target) const {

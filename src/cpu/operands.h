@@ -31,6 +31,7 @@ class Operands {
   void stage(KeyTile& tile, std::byte* staging) const;
 
  private:
+  void pad(int width, int padded_width, std::byte* row) const;
   void copy(const std::byte* source, core::Dtype dtype, int width, int padded_width, std::byte* target) const;
   void copy_stored(const std::byte* source, int width, int padded_width, std::byte* target) const;
 

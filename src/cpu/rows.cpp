@@ -6,17 +6,6 @@
 #include <cstring>
 
 namespace latentia::cpu {
-namespace {
-
-float sink_logit(const Routines& routines, const core::SinkLogits& sinks, std::int64_t head) {
-  float logit = -core::kInf;
-  if (sinks.data != nullptr) {
-    routines.widen(static_cast<const std::byte*>(sinks.data) + head * size_of(sinks.dtype), sinks.dtype, 1, &logit);
-  }
-  return logit;
-}
-
-}  // namespace
 
 void PartialRow::absorb(const Routines& routines, core::Softmax other_state, const float* other_sums) {
   if (other_state.mass == 0) return;
@@ -26,16 +15,25 @@ void PartialRow::absorb(const Routines& routines, core::Softmax other_state, con
   state = merged.state;
 }
 
-void PartialRow::write(const Routines& routines, const core::Results& results, const RowIndex& index,
-                       float gain) const {
-  const core::Finished row = core::finish(state, sink_logit(routines, results.sinks, index.head), results.sinks.in_lse);
-  if (state.mass == 0) std::fill_n(sums, width, 0.0F);
-  routines.narrow(sums, state.mass == 0 ? 0 : row.factor * gain, width, results.dtype, index.in(results.out));
-  std::memcpy(index.in(results.lse), &row.lse, sizeof row.lse);
-  if (results.max_logits.data == nullptr) return;
+RowWriter::RowWriter(const Routines& routines, const core::Results& results, int heads)
+    : routines_(routines), results_(results) {
+  if (results.sinks.data == nullptr) return;
+  sink_logits_.resize(heads);
+  routines.widen(static_cast<const std::byte*>(results.sinks.data), results.sinks.dtype, heads, sink_logits_.data());
+}
+
+void RowWriter::write(const PartialRow& row, const RowIndex& index, float gain) const {
+  const core::Softmax state = row.state;
+  const float sink_logit = sink_logits_.empty() ? -core::kInf : sink_logits_[index.head];
+  const auto [factor, lse] = core::finish(state, sink_logit, results_.sinks.in_lse);
+  if (state.mass == 0) std::fill_n(row.sums, row.width, 0.0F);
+  routines_.narrow(row.sums, state.mass == 0 ? factor : factor * gain, row.width, results_.dtype,
+                   index.in(results_.out));
+  std::memcpy(index.in(results_.lse), &lse, sizeof lse);
+  if (results_.max_logits.data == nullptr) return;
   // On the CPU a peak is never approximate, but it passes over NaN.
   const float largest = std::isnan(state.mass) ? core::kNaN : state.peak * core::kLn2;
-  std::memcpy(index.in(results.max_logits), &largest, sizeof largest);
+  std::memcpy(index.in(results_.max_logits), &largest, sizeof largest);
 }
 
 }  // namespace latentia::cpu

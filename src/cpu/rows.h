@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <vector>
 
 #include "core/arrays.h"
 #include "core/softmax.h"
@@ -25,10 +26,20 @@ struct PartialRow {
 
   // Takes in other keys. The sums of a side that has none may hold anything.
   void absorb(const Routines& routines, core::Softmax other_state, const float* other_sums);
+};
+
+class RowWriter {
+ public:
+  RowWriter(const Routines& routines, const core::Results& results, int heads);
 
   // Applies the sink logit, normalises, and stores the output, the LSE and, if asked for, the largest logit.
   // The gain multiplies the output.
-  void write(const Routines& routines, const core::Results& results, const RowIndex& index, float gain = 1) const;
+  void write(const PartialRow& row, const RowIndex& index, float gain = 1) const;
+
+ private:
+  const Routines& routines_;
+  const core::Results& results_;
+  std::vector<float> sink_logits_;  // empty if there are none
 };
 
 }  // namespace latentia::cpu

@@ -70,8 +70,8 @@ Wave take_wave(std::span<const Block>& blocks, const Mainloop& mainloop, const B
   return wave;
 }
 
-void finish_rows(const Attention& attention, const Routines& routines, const Block& block, core::Range rows,
-                 Partials partials) {
+void finish_rows(const Attention& attention, const Routines& routines, const RowWriter& writer, const Block& block,
+                 core::Range rows, Partials partials) {
   block.for_rows(rows, attention.group, [&](int row, const RowIndex& index) {
     const Partials first = partials.from(row);
     PartialRow whole{.state = *first.states, .sums = first.sums, .width = attention.storage.widths.value};
@@ -80,7 +80,7 @@ void finish_rows(const Attention& attention, const Routines& routines, const Blo
       whole.absorb(routines, *other.states, other.sums);
     }
     const float scale = attention.value_scale.at(block.unit.request, static_cast<int>(index.head) / attention.group);
-    whole.write(routines, attention.results, index, scale * attention.dropout.gain);
+    writer.write(whole, index, scale * attention.dropout.gain);
   });
 }
 
@@ -94,6 +94,7 @@ void run_wave(const Attention& attention, const Mainloop& mainloop, const Routin
   const std::size_t rows = wave.partial_rows + threads * wave.block_rows;
   const Partials partials{states.at_least(rows), sums.at_least(rows * mainloop.value_width()), mainloop.value_width()};
   float* scratch = scratches.at_least(threads * wave.scratch_floats);
+  const RowWriter writer(routines, attention.results, attention.kv_heads * attention.group);
 
   parallel_for(std::ssize(wave.splits), threads, [&](std::int64_t index, int thread) {
     const auto [block, split, first_partial] = wave.splits[index];
@@ -101,11 +102,11 @@ void run_wave(const Attention& attention, const Mainloop& mainloop, const Routin
     const Partials results = partials.from(is_whole ? wave.partial_rows + thread * wave.block_rows
                                                     : first_partial + split * block->all_rows());
     mainloop.attend(*block, split, scratch + thread * wave.scratch_floats, results);
-    if (is_whole) finish_rows(attention, routines, *block, {0, block->all_rows()}, results);
+    if (is_whole) finish_rows(attention, routines, writer, *block, {0, block->all_rows()}, results);
   });
   parallel_for(std::ssize(wave.merges), threads, [&](std::int64_t index, int /*thread*/) {
     const auto [block, row, first_partial] = wave.merges[index];
-    finish_rows(attention, routines, *block, {row, std::min(row + kRowsPerMerge, block->all_rows())},
+    finish_rows(attention, routines, writer, *block, {row, std::min(row + kRowsPerMerge, block->all_rows())},
                 partials.from(first_partial));
   });
 }
