@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.25)
 project(latentia VERSION 0.2.0 LANGUAGES CXX)
 
 set(LATENTIA_CUDA AUTO CACHE STRING "Build the GPU kernels: ON, OFF, or AUTO for when nvcc is found")
+set(LATENTIA_SINK_MODES "none,both" CACHE STRING "Sink modes of the GPU's attention kernels: none, tokens, logits, both")
 option(LATENTIA_PYTHON "Build the library that the Python package loads" OFF)
 option(LATENTIA_TESTS "Build the C++ tests" OFF)
 option(LATENTIA_WERROR "Fail on compiler warnings, and on register spills in a GPU kernel" OFF)

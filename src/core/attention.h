@@ -2,7 +2,9 @@
 #pragma once
 
 #include <cmath>
+#include <limits>
 
+#include "core/approximate.h"
 #include "core/arrays.h"
 #include "core/divisor.h"
 #include "core/dropout.h"
@@ -16,6 +18,9 @@ namespace latentia::core {
 
 // What is done to a scaled logit before the mask, in this order. All are in natural-log units.
 struct LogitChanges {
+  // Frameworks hide keys with the lowest finite number. A finite bias is raised to this, which stays finite in base 2.
+  static constexpr float kLowestBias = std::numeric_limits<float>::lowest() / 1.5F;
+
   float softcap = 0;        // 0 is none
   HeadValues alibi_slopes;  // no data is none
   // No data is none. A row is indexed like the queries' and may have strides of 0; it has a value for each position.
@@ -24,7 +29,7 @@ struct LogitChanges {
 
   LATENTIA_HD explicit operator bool() const { return softcap > 0 || alibi_slopes.data || bias.data; }
 
-  LATENTIA_HD float capped(float logit) const { return softcap * std::tanh(logit / softcap); }
+  LATENTIA_HD float capped(float logit) const { return softcap * std::tanh(logit * reciprocal(softcap)); }
 
   // `own` is Mask::own_key.
   LATENTIA_HD static float sloped(float logit, float slope, int own, int key) {

@@ -92,6 +92,25 @@ class KeyTiles {
     return {larger(first, sink_tiles_), tile_keys.quotient(larger(keys.end, 0)) - window_shift_};
   }
 
+  // Where the keys of a subset lie when the tiles are laid end to end.
+  LATENTIA_HD constexpr KeySet end_to_end(const KeySet& keys) const {
+    const auto moved = [&](Range part, int tiles) {
+      return Range{part.begin - tiles * tile_keys_, part.end - tiles * tile_keys_};
+    };
+    return {moved(keys.sinks, first_sink_tile_), moved(keys.window, window_shift_)};
+  }
+
+  LATENTIA_HD constexpr int sink_tiles() const { return sink_tiles_; }
+
+  // Tells the compiler what the caller knows: the size of a tile, and whether there can be sink tokens.
+  template <int kTileKeys, bool kHasSinks>
+  LATENTIA_HD constexpr KeyTiles known_as() const {
+    KeyTiles same = *this;
+    same.tile_keys_ = kTileKeys;
+    if constexpr (!kHasSinks) same.first_sink_tile_ = same.sink_tiles_ = 0;
+    return same;
+  }
+
  private:
   int tile_keys_ = 0;
   int first_sink_tile_ = 0;

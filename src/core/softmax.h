@@ -50,7 +50,10 @@ struct Finished {
   float lse;
 };
 
-// Normalises a complete row. sink_logit is in natural-log units, and -inf when there is none.
+// Normalises a complete row.
+LATENTIA_HD Finished finish(Softmax keys) { return {keys.mass == 0 ? 0 : reciprocal(keys.mass), keys.lse()}; }
+
+// The same with a sink. sink_logit is in natural-log units, and -inf when there is none.
 LATENTIA_HD Finished finish(Softmax keys, float sink_logit, bool sink_in_lse) {
   if (sink_logit == kInf) return {0 * keys.mass, sink_in_lse ? kInf + keys.mass : keys.lse()};
   const Merged all = merge(keys, {sink_logit * kLog2E, 1});

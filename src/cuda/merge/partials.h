@@ -80,6 +80,7 @@ struct SplitMerge {
   Partials partials;
   core::Results results;
   core::Divisor heads;
+  int out_width = 0;  // a multiple of 8; the partial results are a power of two wide, from 64
   int teams = 0;
   int team_blocks = 0;
   // Take a quarter of a multiprocessor's registers, instead of all. It needs teams <= kMaxParts.

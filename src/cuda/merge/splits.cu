@@ -152,8 +152,9 @@ class SplitMerger {
             ResultRow::of(merge.results, merge.heads, unit.request, unit.first_token, unit.rows.begin + row);
         const float factor = result.finish(total.state, column == 0);
 #pragma unroll
-        for (int r = 0; r < kRuns; ++r)
+        for (int r = 0; r < kRuns && column + r * kWarpSize < merge.out_width; ++r) {
           store_floats(result.out(), column + r * kWarpSize, merge.results.dtype, total.run(r), factor);
+        }
       }
       __syncwarp();  // every lane has its part of the lines
       if (run % (kLineBytes / sizeof(Run)) == 0 && run < runs) {

@@ -4,7 +4,9 @@
 #include <cute/arch/copy_sm90_tma.hpp>
 #include <type_traits>
 
+#include "cuda/merge/cut_finder.cuh"
 #include "cuda/mla/params.h"
+#include "cuda/tile/online_softmax.cuh"
 #include "cuda/tile/threads.cuh"
 
 namespace latentia::gpu {
@@ -13,15 +15,10 @@ inline constexpr int kValueWarps = 2 * kWarpgroupWarps;
 inline constexpr int kFirstLoaderWarp = kValueWarps + kWarpgroupWarps;
 inline constexpr int kValueThreads = kValueWarps * kWarpSize;
 
-// How far a logit may pass its row's peak, in base 2, before the peak follows it.
-inline constexpr float kHeadroom = 8;
-
 // CUTLASS numbers its named barriers from 8, and __syncthreads is 0.
 inline constexpr int kScoreVoteBarrier = 1;
 inline constexpr unsigned kScoreWarpsBarrier = 0;
 inline constexpr unsigned kQueriesRequestedBarrier = 1;
-
-__device__ __forceinline__ int team_index() { return blockIdx.y; }
 
 // This block's kRows rows of a unit. Those past the unit's end compute on zeros and are never results.
 template <class Params, int kRows>

@@ -19,14 +19,13 @@
 // signalled after it exits.
 #pragma once
 
-#include <cutlass/arch/reg_reconfig.h>
-
 #include <cute/arch/cluster_sm90.hpp>
 
 #include "cuda/mla/share.cuh"
 #include "cuda/mla/stack.cuh"
 #include "cuda/tile/key_tile.cuh"
 #include "cuda/tile/online_softmax.cuh"
+#include "cuda/tile/pipeline.cuh"
 
 namespace latentia::gpu {
 
@@ -54,17 +53,7 @@ class HopperMla {
     cutlass::arch::ClusterBarrier drained;
   };
 
-  struct Stage {
-    int index = 0;
-    unsigned phase = 0;
-
-    __device__ __forceinline__ Stage previous() const {
-      return index == 0 ? Stage{kConfig.stages - 1, phase ^ 1} : Stage{index - 1, phase};
-    }
-    __device__ __forceinline__ void advance() {
-      if (++index == kConfig.stages) *this = {0, phase ^ 1};
-    }
-  };
+  using Stage = RingStage<kConfig.stages>;
 
  public:
   __device__ __forceinline__ void run(const Params& params) {
@@ -75,24 +64,18 @@ class HopperMla {
     find_work(params, feed);
     if constexpr (kConfig.cluster > 1) cute::cluster_wait();  // the other block's barriers are ready
     if (warp_index() < kValueWarps) {
-      take_registers<kConfig.registers.value>();
+      trade_registers<kConfig.registers.each, kConfig.registers.value>();
       sum_values(params, feed);
     } else if (!kConfig.has_loaders() || warp_index() < kFirstLoaderWarp) {
-      take_registers<kConfig.registers.score>();
+      trade_registers<kConfig.registers.each, kConfig.registers.score>();
       weigh_keys(params);
     } else if constexpr (kConfig.has_loaders()) {
-      take_registers<kConfig.registers.loader>();
+      trade_registers<kConfig.registers.each, kConfig.registers.loader>();
       load_keys(feed);
     }
   }
 
  private:
-  template <int kCount>
-  __device__ __forceinline__ static void take_registers() {
-    if constexpr (kCount > kConfig.registers.each) cutlass::arch::warpgroup_reg_alloc<kCount>();
-    if constexpr (kCount < kConfig.registers.each) cutlass::arch::warpgroup_reg_dealloc<kCount>();
-  }
-
   __device__ __forceinline__ void set_up() {
     if (warp_index() == kConfig.warps() - 1) {
       if (lane_index() < kConfig.stages) {
@@ -164,7 +147,7 @@ class HopperMla {
   // Called by one thread of the team.
   __device__ __forceinline__ void open_books(const Params& params, const Feed& feed) const {
     if (team_index() >= params.schedule.teams) return;
-    for (int side = 0; side < 2; ++side) params.partials.leftovers()[2 * team_index() + side] = {};
+    clear_leftovers(params.partials);
     feed.leave_note();
   }
 
@@ -238,10 +221,7 @@ class HopperMla {
   __device__ __forceinline__ static void store_weights(const Scores& weights, typename Mainloop::Tile& tile) {
 #pragma unroll
     for (int index = 0; index < Scores::kRows * Scores::kPerRow / 8; ++index) {
-      const auto pair = [&](int j) {
-        return pack_pair<typename Mainloop::Element>(weights.values[8 * index + j], weights.values[8 * index + j + 1]);
-      };
-      Mainloop::ScoreWarps::store_weights(tile, index, make_uint4(pair(0), pair(2), pair(4), pair(6)));
+      Mainloop::ScoreWarps::store_weights(tile, index, pack_step<typename Mainloop::Element>(weights, index));
     }
   }
 
@@ -305,7 +285,7 @@ class HopperMla {
       if (keeps_books) {
         segments_.list_ahead(params, n);
         if (blockIdx.x == 0 && !segment.is_whole() && cute::elect_one_sync()) {
-          record_leftover(params, segment, stack.slots);
+          record_leftover(params.partials, segment, stack.slots);
         }
       }
       __syncwarp();

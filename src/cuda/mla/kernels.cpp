@@ -93,6 +93,7 @@ void run(const typename Kind::Problem& problem, const core::Launch& launch) {
   merge_splits({.partials = partials,
                 .results = problem.results,
                 .heads = schedule.heads,
+                .out_width = partials.width,
                 .teams = schedule.teams,
                 .team_blocks = team_blocks,
                 .fits_beside_main = config.has_few_rows() && schedule.teams <= kMaxParts,

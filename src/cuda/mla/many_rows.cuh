@@ -30,7 +30,7 @@ struct ManyRows {
   static constexpr bool kTakesTurns = true;
   static constexpr bool kTensorBound = true;
 
-  class ScoreWarps {
+  class ScoreWarps : public WholeRowWarps {
    public:
     struct Storage {
       Slab<kRows> rope_queries;
@@ -109,13 +109,6 @@ struct ManyRows {
       return true;
     }
 
-    // A warp has whole rows, so its peaks are final.
-    __device__ __forceinline__ static bool any(bool mine) { return __any_sync(kAllLanes, mine); }
-    __device__ __forceinline__ static void meet(const float (&peaks)[2], float (&kept)[2]) {
-      kept[0] = peaks[0];
-      kept[1] = peaks[1];
-    }
-
     // Stores 16 rows by 16 keys of weights.
     __device__ __forceinline__ static void store_weights(Tile& tile, int index, const uint4& pairs) {
       cute::SM90_U32x4_STSM_N::copy(pairs.x, pairs.y, pairs.z, pairs.w, matrix_row(tile.weights, threadIdx.x, index));
@@ -147,21 +140,10 @@ struct ManyRows {
     cute::warpgroup_commit_batch();
   }
 
-  // Writes row i of a warpgroup's channels, if it is live. Neighbouring lanes trade pairs, to store whole sectors.
+  // Writes row i of a warpgroup's channels, if it is live.
   __device__ __forceinline__ static void store_row(Sums& sums, unsigned thread, int i, float factor, Element* channels,
                                                    bool live) {
-    const bool is_odd = thread % 2 == 1;
-    auto* words = reinterpret_cast<uint2*>(channels) + thread % 2 * 2 + thread / 2 % 2;
-#pragma unroll
-    for (int k = 0; k < Sums::kPerRow; k += 4) {
-      const auto pair = [&](int first) {
-        return pack_pair<Element>(sums.at(i, first) * factor, sums.at(i, first + 1) * factor);
-      };
-      const std::uint32_t low = pair(k);
-      const std::uint32_t high = pair(k + 2);
-      const std::uint32_t traded = __shfl_xor_sync(kAllLanes, is_odd ? low : high, 1);
-      if (live) words[Sums::column_offset(k) / 4] = is_odd ? make_uint2(traded, high) : make_uint2(low, traded);
-    }
+    store_traded_row(sums, thread, i, factor, channels, live ? kLatent / 2 : 0);
   }
 };
 

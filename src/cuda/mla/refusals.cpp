@@ -1,18 +1,10 @@
 #include "cuda/mla/refusals.h"
 
-#include <string_view>
-
 #include "cuda/mla/params.h"
+#include "cuda/refusals.h"
 
 namespace latentia::gpu {
 namespace {
-
-constexpr int kChunkBytes = 16;
-
-std::string misaligned(std::string_view name, int bytes = kChunkBytes) {
-  return std::string(name) + " has rows that are not aligned to " + std::to_string(bytes) +
-         " bytes; check its offset and strides";
-}
 
 std::string cache_refusal(const core::PagedCache& cache, const std::string& name) {
   // An fp8_584 page of an odd number of tokens ends halfway through a chunk.
@@ -25,10 +17,7 @@ std::string cache_refusal(const core::PagedCache& cache, const std::string& name
 
 std::string refusal(const auto& problem, const core::Device& device, bool serves_256) {
   const core::PagedCache& cache = cache_of(problem);
-  if (device.compute_capability != 90) {
-    return "it needs a GPU of compute capability 9.0, and this one has " +
-           std::to_string(device.compute_capability / 10) + "." + std::to_string(device.compute_capability % 10);
-  }
+  if (std::string reason = needs_hopper(device); !reason.empty()) return reason;
   if (cache.dtype == core::Dtype::kFloat32 || problem.q_dtype != cache.dtype) {
     return cache.format == core::Format::kPlain ? "q_latent and cache must both be bf16 or both fp16"
                                                 : "q_latent must be bf16 with an FP8 cache";

@@ -2,8 +2,8 @@
 #pragma once
 
 #include <bit>
-#include <cub/warp/warp_scan.cuh>
 
+#include "cuda/merge/cut_finder.cuh"
 #include "cuda/mla/block.cuh"
 
 namespace latentia::gpu {
@@ -14,20 +14,10 @@ namespace latentia::gpu {
 // they begin n, and the `drained` barrier of its first tile shows it to the warps that load.
 template <class Config>
 class SegmentList {
-  using WarpScan = cub::WarpScan<int>;
-  static constexpr int kBlockWarps = Config::kValue.warps();
-  static constexpr int kBlockThreads = kBlockWarps * kWarpSize;
-
  public:
   static constexpr int kAhead = Config::kValue.loads_during_product ? 4 : 5;
 
-  // Needed only until the first queries are loaded.
-  struct Scratch {
-    core::Request requests[kBlockThreads];
-    int warp_costs[kBlockWarps];
-    int warp_largest[kBlockWarps];
-    WarpScan::TempStorage scans[kBlockWarps];
-  };
+  using Scratch = CutFinder<Config::kValue.warps()>;  // needed only until the first queries are loaded
 
   __device__ __forceinline__ const core::Segment& operator[](int n) const { return ring_[n & (kRing - 1)]; }
   __device__ __forceinline__ bool has(int n) const { return !warp_uniform((*this)[n].tiles.empty()); }
@@ -43,23 +33,20 @@ class SegmentList {
     return has_equal_units(params) || keeps_requests(params);
   }
 
-  // Whether one request differs from the one that find_cuts() kept.
   __device__ __forceinline__ static bool is_outdated(const auto& params, const Scratch& scratch) {
-    const int unit = kBlockThreads - 1 - threadIdx.x;  // the last warps first: the others may have pages to look up
-    return keeps_requests(params) && unit < params.schedule.units &&
-           read_request(params, unit) != scratch.requests[unit];
+    return keeps_requests(params) && scratch.is_outdated(params.problem, params.schedule);
   }
 
   // Called by the whole block. The list is complete after its next barrier.
   __device__ __forceinline__ void list_first(const auto& params, Scratch& scratch) {
-    if (!has_equal_units(params)) find_cuts(params, scratch);
+    if (!has_equal_units(params)) scratch.find(params.problem, params.schedule, cuts_);
     if (warp_index() != kValueWarps) return;
     if (has_equal_units(params) && lane_index() < 2) {
       cuts_[lane_index()] = params.schedule.cut_of_equal_units(team_index() + lane_index());
     }
     __syncwarp();
     list(params, {0, kAhead + 1}, cuts_[0].unit,
-         [&](int unit) { return keeps_requests(params) ? scratch.requests[unit] : read_request(params, unit); });
+         [&](int unit) { return keeps_requests(params) ? scratch.kept(unit) : read_request(params, unit); });
   }
 
   // Called by one value warp as it begins segment n.
@@ -81,67 +68,8 @@ class SegmentList {
     return params.problem.request(params.schedule.request_of(unit));
   }
 
-  // With a thread for each unit, find_cuts() reads every length once and keeps it.
   __device__ __forceinline__ static bool keeps_requests(const auto& params) {
-    return !has_equal_units(params) && params.schedule.units <= kBlockThreads;
-  }
-
-  // The whole block lays out the cost line and finds its two cuts.
-  __device__ __forceinline__ void find_cuts(const auto& params, Scratch& scratch) {
-    const core::Schedule& schedule = params.schedule;
-    const int warp = warp_index();
-    const int each = core::ceil_div<unsigned>(schedule.units, kBlockThreads);
-    const int first = threadIdx.x * each;
-    const int end = min(first + each, schedule.units);
-
-    int cost = 0;
-    int largest = 0;
-#pragma unroll 1
-    for (int unit = first; unit < end;) {
-      const core::Request request = scratch.requests[threadIdx.x] = read_request(params, unit);
-      const int unit_cost = schedule.cost(params.problem, unit, request);
-      cost += unit_cost;
-      largest = max(largest, unit_cost);
-      unit = schedule.after(unit, request);
-    }
-    int start = 0;
-    WarpScan(scratch.scans[warp]).ExclusiveSum(cost, start);
-    largest = __reduce_max_sync(kAllLanes, largest);
-    if (lane_index() == kWarpSize - 1) {
-      scratch.warp_costs[warp] = start + cost;
-      scratch.warp_largest[warp] = largest;
-    }
-    if (threadIdx.x < 2) cuts_[threadIdx.x] = schedule.end_of_work();
-    __syncthreads();
-
-    const int warp_cost = lane_index() < kBlockWarps ? scratch.warp_costs[lane_index()] : 0;
-    start += __reduce_add_sync(kAllLanes, lane_index() < warp ? warp_cost : 0);
-    const int total = __reduce_add_sync(kAllLanes, warp_cost);
-    largest = __reduce_max_sync(kAllLanes, scratch.warp_largest[min(lane_index(), kBlockWarps - 1)]);
-    if (cost > 0) {
-      const float scale = schedule.shares_per_cost(total, largest);
-      const auto holds_cut = [&](core::Stretch stretch, int side) {
-        return schedule.can_begin(team_index() + side) && stretch.holds(team_index() + side);
-      };
-      const core::Stretch own = core::Stretch::of(start, cost, scale);
-#pragma unroll 1
-      for (int unit = holds_cut(own, 0) || holds_cut(own, 1) ? first : end; unit < end;) {
-        int next = end;
-        if (each > 1) {
-          const core::Request request = read_request(params, unit);
-          cost = schedule.cost(params.problem, unit, request);
-          next = schedule.after(unit, request);
-        }
-        const core::Stretch stretch = core::Stretch::of(start, cost, scale);
-#pragma unroll
-        for (int side = 0; side < 2; ++side) {
-          if (holds_cut(stretch, side)) cuts_[side] = schedule.cut(team_index() + side, unit, stretch, scale);
-        }
-        start += cost;
-        unit = next;
-      }
-    }
-    __syncthreads();
+    return !has_equal_units(params) && Scratch::keeps_requests(params.schedule);
   }
 
   // A warp tries 32 units at a time, and fills the entries with those that have tiles for this team.

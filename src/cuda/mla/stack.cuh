@@ -2,22 +2,10 @@
 #pragma once
 
 #include "core/fold.h"
+#include "cuda/merge/leftovers.cuh"
 #include "cuda/mla/accumulator.cuh"
 
 namespace latentia::gpu {
-
-// Tells the merge kernel what the team leaves in the slots from first_slot on. Called by one thread of the team.
-__device__ __forceinline__ void record_leftover(const auto& params, const core::Segment& segment, int first_slot) {
-  const core::Unit& unit = segment.unit;
-  params.partials.leftovers()[2 * team_index() + (first_slot > 0)] = {
-      .unit = unit.index,
-      .first_slot = static_cast<std::int16_t>(first_slot),
-      .unit_leaves = static_cast<std::int16_t>(unit.leaves),
-      .leaves = segment.leaves,
-      .request = unit.request_index,
-      .first_token = unit.request.first_token,
-      .rows = unit.rows};
-}
 
 template <class Mainloop, class Rows>
 class Stack {

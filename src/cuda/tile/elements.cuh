@@ -11,6 +11,7 @@
 #include "core/arrays.h"
 #include "core/divisor.h"
 #include "core/softmax.h"
+#include "cuda/tile/threads.cuh"
 
 namespace latentia::gpu {
 
@@ -23,6 +24,13 @@ __device__ __forceinline__ std::uint32_t pack_pair(float low, float high) {
     const __nv_bfloat162 pair = __floats2bfloat162_rn(low, high);
     return reinterpret_cast<const std::uint32_t&>(pair);
   }
+}
+
+// The 8 values that a thread has of one 16 x 16 part of an accumulator.
+template <class Element>
+__device__ __forceinline__ uint4 pack_step(const auto& fragment, int step) {
+  const auto pair = [&](int j) { return pack_pair<Element>(fragment.values[8 * step + j], fragment.values[8 * step + j + 1]); };
+  return {pair(0), pair(2), pair(4), pair(6)};
 }
 
 // kCount adjacent values that move together, in accesses of up to 16 bytes.
@@ -69,6 +77,25 @@ __device__ __forceinline__ void store_floats(void* row, int column, core::Dtype 
   });
 }
 
+// Writes the first `width` values, a multiple of 8, of row i of a RowsOnM. Neighbouring lanes trade pairs, to store
+// whole sectors.
+template <class Element>
+__device__ __forceinline__ void store_traded_row(auto& sums, unsigned thread, int i, float factor, Element* channels, int width) {
+    const bool is_odd = thread % 2 == 1;
+    auto* words = reinterpret_cast<uint2*>(channels) + thread % 2 * 2 + thread / 2 % 2;
+    const int columns_left = width - (is_odd ? 8 : 0);
+#pragma unroll
+    for (int k = 0; k < sums.kPerRow; k += 4) {
+      const auto pair = [&](int first) {
+        return pack_pair<Element>(sums.at(i, first) * factor, sums.at(i, first + 1) * factor);
+      };
+      const std::uint32_t low = pair(k);
+      const std::uint32_t high = pair(k + 2);
+      const std::uint32_t traded = __shfl_xor_sync(kAllLanes, is_odd ? low : high, 1);
+      if (sums.column_offset(k) < columns_left) words[sums.column_offset(k) / 4] = is_odd ? make_uint2(traded, high) : make_uint2(low, traded);
+    }
+}
+
 // Where one row's results go.
 struct ResultRow {
   const core::Results& results;
@@ -83,12 +110,18 @@ struct ResultRow {
 
   __device__ __forceinline__ std::byte* out() const { return results.out.at(request, token, head); }
 
+  __device__ __forceinline__ float* scalar(const core::Rows& rows) const {
+    return reinterpret_cast<float*>(rows.at(request, token, head));
+  }
+
+  __device__ __forceinline__ float sink() const {
+    const core::SinkLogits& sinks = results.sinks;
+    return sinks.data ? load_floats<1>(sinks.data, head, sinks.dtype).values[0] : -core::kInf;
+  }
+
   // Adds the head's sink to a complete row, and gives the factor that turns its weighted sum into its output.
   __device__ __forceinline__ float finish(core::Softmax state, bool store_lse) const {
-    const core::SinkLogits& sinks = results.sinks;
-    const float sink = sinks.data ? load_floats<1>(sinks.data, head, sinks.dtype).values[0] : -core::kInf;
-    const core::Finished finished = core::finish(state, sink, sinks.in_lse);
-    const auto scalar = [&](const core::Rows& rows) { return reinterpret_cast<float*>(rows.at(request, token, head)); };
+    const core::Finished finished = core::finish(state, sink(), results.sinks.in_lse);
     if (store_lse) *scalar(results.lse) = finished.lse;
     // A peak ignores NaN logits, which the mass does not.
     if (store_lse && results.max_logits.data) *scalar(results.max_logits) = state.peak * core::kLn2 + 0 * state.mass;

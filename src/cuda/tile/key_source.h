@@ -5,11 +5,11 @@
 
 #include "core/divisor.h"
 #include "core/paging.h"
+#include "cuda/tile/tensor_map.h"
 
 namespace latentia::gpu {
 
 inline constexpr int kGroupKeys = 8;
-inline constexpr int kBoxColumns = 64;
 
 // The maps have the coordinates (column, row, slab of 64 columns, page), and a box is 8 whole rows of one page.
 struct KeySource {

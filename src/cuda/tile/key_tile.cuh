@@ -69,14 +69,14 @@ __device__ __forceinline__ KeyPlace place_in_lane(KeyPlace places, int lane) {
   return {__shfl_sync(kAllLanes, places.page, lane), __shfl_sync(kAllLanes, places.row, lane)};
 }
 
-__device__ __forceinline__ std::uint64_t l2_policy(const KeySource& source) {
+__device__ __forceinline__ std::uint64_t l2_policy(bool is_read_once) {
   using Hint = cute::TMA::CacheHintSm90;
-  return static_cast<std::uint64_t>(source.read_once ? Hint::EVICT_FIRST : Hint::EVICT_NORMAL);
+  return static_cast<std::uint64_t>(is_read_once ? Hint::EVICT_FIRST : Hint::EVICT_NORMAL);
 }
 
 // TMA ignores what lies outside the cache.
 __device__ __forceinline__ void prefetch_group(const KeySource& source, KeyPlace first) {
-  const std::uint64_t policy = l2_policy(source);
+  const std::uint64_t policy = l2_policy(source.read_once);
   prefetch_box(source.latent, {0, first.row, 0, first.page}, policy);
   prefetch_box(source.rope, {source.rope_column, first.row, 0, first.page}, policy);
 }
@@ -89,7 +89,7 @@ __device__ __forceinline__ void load_box(const KeySource& source, KeyPlace first
   loaded.arrive_and_expect_tx(Tile::kGroupBytes + sizeof(Atom));
   if (!sends) return;
   auto* barrier = reinterpret_cast<std::uint64_t*>(&loaded);
-  const std::uint64_t policy = l2_policy(source);
+  const std::uint64_t policy = l2_policy(source.read_once);
   const auto copy = [&](const CUtensorMap& map, int column, void* to) {
     if constexpr (kCluster == 1) {
       cute::SM90_TMA_LOAD_4D::copy(&map, barrier, policy, to, column, first.row, 0, first.page);

@@ -8,6 +8,9 @@
 
 namespace latentia::gpu {
 
+// How far a logit may pass its row's peak, in base 2, before the peak follows it.
+inline constexpr float kHeadroom = 8;
+
 // Combines the values that a thread holds of row i, as a tree to shorten the chain of dependent instructions.
 template <int kCount, class Fragment, class Combine>
 __device__ __forceinline__ float reduce_own(Fragment& fragment, int i, Combine combine, int first = 0) {
@@ -18,6 +21,15 @@ __device__ __forceinline__ float reduce_own(Fragment& fragment, int i, Combine c
                    reduce_own<kCount - kCount / 2>(fragment, i, combine, first + kCount / 2));
   }
 }
+
+// The `warps` of OnlineSoftmax::weigh when each has whole rows, so that its peaks are final.
+struct WholeRowWarps {
+    __device__ __forceinline__ static bool any(bool mine) { return __any_sync(kAllLanes, mine); }
+    __device__ __forceinline__ static void meet(const float (&peaks)[2], float (&kept)[2]) {
+      kept[0] = peaks[0];
+      kept[1] = peaks[1];
+    }
+};
 
 // The rows' softmax states, as a score thread holds them.
 //

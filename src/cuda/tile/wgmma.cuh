@@ -50,6 +50,11 @@ class SharedOperand {
   __device__ __forceinline__ explicit SharedOperand(const Slab<kRows>& first, int group_bytes = sizeof(Atom))
       : SharedOperand(&first, sizeof(Atom), group_bytes, kSwizzle128Bytes) {}
 
+  // Of whole slabs, one after the other.
+  template <int kRows, int kSlabs>
+  __device__ __forceinline__ explicit SharedOperand(const Slab<kRows> (&slabs)[kSlabs])
+      : SharedOperand(slabs, sizeof(Slab<kRows>), sizeof(Atom), kSwizzle128Bytes) {}
+
   template <int kRows, int kColumns>
   __device__ __forceinline__ explicit SharedOperand(const Matrices<kRows, kColumns>& all)
       : SharedOperand(all.chunks[0][0][0], sizeof(all.chunks[0][0]), sizeof(all.chunks[0])) {}

@@ -1,0 +1,328 @@
+// Multi-head attention on Hopper: one persistent block a multiprocessor, working through jobs (core/jobs.h).
+//
+// All warpgroups but the last multiply. Each has 64 of a job's rows, and computes a tile's scores together with the
+// previous tile's value product, even when that tile ended another job.
+// The last warpgroup loads. Its warps 0 and 1 take alternate tiles of keys, and 2 and 3 of values. Warp 0 is also the
+// scheduler, which asks job_queue.cuh or job_share.cuh for the next job once its tiles of this one are on their way.
+//
+//   posted    scheduler -> everyone       a job is in the ring. No barrier frees its place: the scheduler waits for
+//                                         stages, so it is never more than stages + 6 jobs ahead of anyone
+//   loaded    a loader -> multipliers     a stage holds its tile; keys and values have rings of their own
+//   drained   multipliers -> loaders      the stage can be loaded again
+//   queries   a warpgroup -> itself       its next job's queries have arrived. It asks for them after a job's last
+//                                         scores, once its warps have met at their named barrier
+//   turn      a warpgroup -> the next     a named barrier: it has issued its products, so that theirs run beside its
+//                                         softmax
+#pragma once
+
+#include <bit>
+
+#include "cuda/attention/job_output.cuh"
+#include "cuda/attention/job_queue.cuh"
+#include "cuda/attention/job_share.cuh"
+#include "cuda/attention/tile_loader.cuh"
+#include "cuda/attention/tile_logits.cuh"
+#include "cuda/tile/pipeline.cuh"
+
+namespace latentia::gpu {
+
+// The object is the block's shared memory.
+template <class Traits>
+class HopperAttention {
+  static constexpr AttentionConfig kConfig = Traits::kConfig;
+  static constexpr int kMultiplyingWarps = kConfig.warpgroups * kWarpgroupWarps;
+
+  using Element = typename Traits::Element;
+  using Scores = typename Traits::Scores;
+  using Sums = typename Traits::Sums;
+  using Softmax = OnlineSoftmax<Scores>;
+  using Weights = uint4[Traits::kTileKeys / kStepDepth];
+  using Source = std::conditional_t<Traits::kSplitsKeys, JobShare<Traits>, JobQueue<Traits>>;
+  using Stage = RingStage<kConfig.stages>;
+  using NamedBarrier = cutlass::arch::NamedBarrier;
+
+  static constexpr int kJobRing = std::bit_ceil<unsigned>(kConfig.stages + 6 + Source::kJobsAtOnce);
+  static_assert(kConfig.stages >= 2 && kJobRing <= kWarpSize);
+
+  struct Barriers {
+    cutlass::arch::ClusterTransactionBarrier loaded;
+    cutlass::arch::ClusterBarrier drained;
+  };
+
+ public:
+  __device__ __forceinline__ void run(const AttentionParams& params) {
+    cudaTriggerProgrammaticLaunchCompletion();
+    set_up(params);
+    Source source(params, source_storage_);
+    find_first_job(params, source);
+    if (warp_index() < kMultiplyingWarps) {
+      trade_registers<kConfig.registers_at_launch(), kConfig.registers>();
+      multiply(params);
+    } else {
+      trade_registers<kConfig.registers_at_launch(), kConfig.loader_registers>();
+      if (warp_index() < kMultiplyingWarps + 2) {
+        load<false>(params, source, keys_, key_barriers_);
+      } else {
+        load<true>(params, source, values_, value_barriers_);
+      }
+    }
+  }
+
+ private:
+  __device__ __forceinline__ void set_up(const AttentionParams& params) {
+    if (threadIdx.x < kJobRing) posted_[threadIdx.x].init(1);
+    if (threadIdx.x < kConfig.warpgroups) queries_loaded_[threadIdx.x].init(1);
+    if (threadIdx.x < 2 * kConfig.stages) {
+      Barriers& stage = (threadIdx.x % 2 == 0 ? key_barriers_ : value_barriers_)[threadIdx.x / 2];
+      stage.loaded.init(1);
+      stage.drained.init(kMultiplyingWarps);
+    }
+    cutlass::arch::fence_barrier_init();
+    if (threadIdx.x == kWarpSize) cute::prefetch_tma_descriptor(&params.queries);
+    __syncwarp();
+  }
+
+  // The job is first found beside the previous kernel, from lengths that may still change, and its first tiles are
+  // brought to L2. It is kept only if the lengths read the same after the dependency wait.
+  __device__ __forceinline__ void find_first_job(const AttentionParams& params, Source& source) {
+    const int loader = warp_index() - kMultiplyingWarps;
+    bool is_final = !source.can_start_early();
+    if (is_final) cudaGridDependencySynchronize();
+#pragma unroll 1
+    for (;; is_final = true) {
+      source.rewind();
+      if (loader == 0) source.find(jobs_, 0);
+      __syncthreads();
+      if (is_final) return;
+      if (loader >= 0 && exists(jobs_[0])) {
+        const int column = jobs_[0].columns.begin + loader % 2 * Traits::kTileKeys;
+        if (loader == 0) prefetch_queries(params, jobs_[0]);
+        if (loader < 2) TileLoader<Traits, false>(params, jobs_[0], column).prefetch();
+        if (loader >= 2) TileLoader<Traits, true>(params, jobs_[0], column).prefetch();
+      }
+      cudaGridDependencySynchronize();
+      if (!warp_uniform(__syncthreads_or(source.is_outdated()))) return;
+    }
+  }
+
+  __device__ __forceinline__ static bool exists(const core::Job& job) {
+    return warp_uniform(job.request_index) != core::Job::kNone;
+  }
+
+  __device__ __forceinline__ const core::Job& job(unsigned n) const { return jobs_[n % kJobRing]; }
+
+  // False if there is no job n.
+  __device__ __forceinline__ bool await_job(unsigned n) const {
+    posted_[n % kJobRing].wait(n / kJobRing % 2);
+    return exists(job(n));
+  }
+
+  __device__ __forceinline__ void post(const AttentionParams& params, Source& source, unsigned n) {
+    if (n == 0) {
+      source.open_books();
+    } else {
+      source.advance();
+      source.find(jobs_, n);
+    }
+    if (lane_index() == 0) posted_[n % kJobRing].arrive();
+    if (!exists(job(n))) return;
+    source.record(job(n));
+    if (n > 0) prefetch_queries(params, job(n));
+  }
+
+  template <bool kIsValues>
+  __device__ __forceinline__ void load(const AttentionParams& params, Source& source, auto& tiles,
+                                       Barriers (&barriers)[kConfig.stages]) {
+    const bool schedules = !kIsValues && warp_index() == kMultiplyingWarps;
+    bool is_own = warp_index() % 2 == 0;
+    Stage stage{.phase = 1};  // a barrier that has never completed counts as having completed phase 1
+    for (unsigned n = 0;; ++n) {
+      if (schedules) post(params, source, n);
+      if (!await_job(n)) return;
+      core::Range left = warp_uniform(job(n).columns);
+      do {
+        if (is_own) {
+          const TileLoader<Traits, kIsValues> loader(params, job(n), left.begin);
+          barriers[stage.index].drained.wait(stage.phase);
+          loader.load(tiles[stage.index], barriers[stage.index].loaded);
+        }
+        is_own = !is_own;
+        stage.advance();
+        left.begin += Traits::kTileKeys;
+      } while (!left.empty());
+    }
+  }
+
+  __device__ __forceinline__ static int4 query_box(const AttentionParams& params, const core::Job& job, int warpgroup,
+                                                   int slab) {
+    const int token = job.request.first_token + job.queries.begin + warpgroup * params.packing.tokens;
+    return {slab * kSlabColumns, job.heads.begin, token, params.problem.q_offsets ? 0 : job.request_index};
+  }
+
+  __device__ __forceinline__ static void prefetch_queries(const AttentionParams& params, const core::Job& job) {
+    constexpr int kSlabs = std::extent_v<typename Traits::Queries>;
+    if (const int lane = lane_index(); lane < kConfig.warpgroups * kSlabs) {
+      prefetch_box(params.queries, query_box(params, job, lane / kSlabs, lane % kSlabs), l2_policy(false));
+    }
+    __syncwarp();
+  }
+
+  __device__ __forceinline__ void request_queries(const AttentionParams& params, const core::Job& job, int warp) {
+    constexpr int kSlabs = std::extent_v<typename Traits::Queries>;
+    const int warpgroup = warp / kWarpgroupWarps;
+    if (warp % kWarpgroupWarps == kWarpgroupWarps - 1 && cute::elect_one_sync()) {
+      auto& loaded = queries_loaded_[warpgroup];
+      loaded.arrive_and_expect_tx(params.packing.heads.value() * params.packing.tokens * kSlabs * kLineBytes);
+#pragma unroll
+      for (int slab = 0; slab < kSlabs; ++slab) {
+        const int4 at = query_box(params, job, warpgroup, slab);
+        cute::SM90_TMA_LOAD_4D::copy(&params.queries, reinterpret_cast<std::uint64_t*>(&loaded), l2_policy(true),
+                                     &queries_[warpgroup][slab], at.x, at.y, at.z, at.w);
+      }
+    }
+    __syncwarp();
+  }
+
+  // The first round has no weights and the last no keys. Their products run on whatever is there, and are not used.
+  __device__ __forceinline__ void multiply(const AttentionParams& params) {
+    const int warp = warp_index();
+    const int warpgroup = kConfig.warpgroups == 1 ? 0 : warp / kWarpgroupWarps;
+    if (!exists(job(0))) return;
+    request_queries(params, job(0), warp);
+    if (warpgroup == kConfig.warpgroups - 1) pass_turn(warpgroup);
+
+    Sums sums = {};
+    Weights weights = {};
+    Softmax softmax;
+    Stage stage;
+    unsigned n = 0;
+    core::Range left = warp_uniform(job(0).columns);
+    int tile = 0;            // of job n; negative in the last round
+    int weighed_tile = -1;   // of its own job; negative in the first round
+    while (true) {
+      if (tile == 0) queries_loaded_[warpgroup].wait(n % 2);
+      if (tile >= 0) key_barriers_[stage.index].loaded.wait(stage.phase);
+      const Stage previous = stage.previous();
+      Scores scores;
+      await_turn(warpgroup);
+      multiply_keys(queries_[warpgroup], keys_[stage.index], scores);
+      if (weighed_tile >= 0) value_barriers_[previous.index].loaded.wait(previous.phase);
+      multiply_values(weights, values_[previous.index], sums, weighed_tile > 0);
+      pass_turn(warpgroup);
+      cute::warpgroup_wait<1>();
+      fence_sums(scores.values);
+
+      const Softmax before = softmax;
+      const bool ends_job = left.end - left.begin <= Traits::kTileKeys;
+      if (tile >= 0) {
+        release(key_barriers_[stage.index]);
+        if (ends_job) {
+          NamedBarrier::sync(kWarpgroupSize, warpgroup);
+          if (await_job(n + 1)) request_queries(params, job(n + 1), warp);
+        }
+        if (tile == 0) softmax = {};
+        weigh(params, job(n), left.begin, scores, softmax);
+      }
+
+      await_batches(sums.values);
+      if (weighed_tile >= 0) release(value_barriers_[previous.index]);
+      if (tile > 0) {
+        rescale(sums, before, softmax);
+      } else if (weighed_tile >= 0) {
+        JobOutput<Traits>(params, job(n - 1)).store(sums, before);
+      }
+      if (tile < 0) return;
+
+      pack(scores, weights);
+      stage.advance();
+      weighed_tile = tile++;
+      left.begin += Traits::kTileKeys;
+      if (ends_job) {
+        left = warp_uniform(job(++n).columns);
+        tile = exists(job(n)) ? 0 : -1;
+      }
+    }
+  }
+
+  __device__ __forceinline__ static void await_turn(int warpgroup) {
+    if constexpr (kConfig.warpgroups > 1) NamedBarrier::sync(2 * kWarpgroupSize, kConfig.warpgroups + warpgroup);
+  }
+
+  __device__ __forceinline__ static void pass_turn(int warpgroup) {
+    const int next = warpgroup + 1 == kConfig.warpgroups ? 0 : warpgroup + 1;
+    if constexpr (kConfig.warpgroups > 1) NamedBarrier::arrive(2 * kWarpgroupSize, kConfig.warpgroups + next);
+  }
+
+  __device__ __forceinline__ static void release(Barriers& barriers) {
+    if (cute::elect_one_sync()) barriers.drained.arrive();
+    __syncwarp();
+  }
+
+  __device__ __forceinline__ static void multiply_keys(const typename Traits::Queries& queries,
+                                                       const typename Traits::Keys& keys, Scores& scores) {
+    const SharedOperand rows(queries);
+    const SharedOperand columns(keys);
+    cute::warpgroup_arrive();
+#pragma unroll
+    for (int step = 0; step < Traits::kWidths.keys / kStepDepth; ++step) {
+      Wgmma<Element, Traits::kTileKeys>::multiply(scores.values, rows.slab_step(step, sizeof(queries[0])),
+                                                  columns.slab_step(step, sizeof(keys[0])), step > 0);
+    }
+    cute::warpgroup_commit_batch();
+  }
+
+  __device__ __forceinline__ static void multiply_values(const Weights& weights, const typename Traits::Values& values,
+                                                         Sums& sums, bool adds) {
+    const SharedOperand columns(values);
+    cute::warpgroup_arrive();
+#pragma unroll
+    for (int step = 0; step < Traits::kTileKeys / kStepDepth; ++step) {
+      Wgmma<Element, Traits::kWidths.values, Major::K, Major::MN>::multiply(
+          sums.values, weights[step], columns.at(step * sizeof(Slab<kStepDepth>)), adds || step > 0);
+    }
+    cute::warpgroup_commit_batch();
+  }
+
+  // Turns the scores of the tile that starts at `column` into weights.
+  __device__ __forceinline__ static void weigh(const AttentionParams& params, const core::Job& job, int column,
+                                               Scores& scores, Softmax& softmax) {
+    const core::AttentionProblem& problem = params.problem;
+    const bool changes = Traits::kHasEveryOption && (problem.changes || problem.cache.is_fp8);
+    if (changes) TileLogits<Traits>(params, job, column).change(scores);
+    if (__any_sync(kAllLanes, !job.unmasked.covers({column, column + Traits::kTileKeys}))) {
+      TileLogits<Traits>(params, job, column).hide(scores);
+    }
+    WholeRowWarps warps;
+    softmax.weigh(scores, (changes ? 1 : problem.scale) * core::kLog2E, kHeadroom, warps);
+    if (Traits::kHasEveryOption && problem.dropout) TileLogits<Traits>(params, job, column).drop(scores);
+  }
+
+  // Follows the rows to their new peaks. Most tiles raise none.
+  __device__ __forceinline__ static void rescale(Sums& sums, const Softmax& before, const Softmax& now) {
+    if (!__any_sync(kAllLanes, before.peaks[0] != now.peaks[0] || before.peaks[1] != now.peaks[1])) return;
+#pragma unroll
+    for (int i = 0; i < Sums::kRows; ++i) {
+      const float decay = core::power_of_two(before.peaks[i] - now.peaks[i]);
+#pragma unroll
+      for (int k = 0; k < Sums::kPerRow; ++k) sums.at(i, k) *= decay;
+    }
+  }
+
+  // An accumulator's layout is that of an operand in registers.
+  __device__ __forceinline__ static void pack(const Scores& scores, Weights& weights) {
+#pragma unroll
+    for (int step = 0; step < Traits::kTileKeys / kStepDepth; ++step) weights[step] = pack_step<Element>(scores, step);
+  }
+
+  typename Traits::Queries queries_[kConfig.warpgroups];
+  typename Traits::Keys keys_[kConfig.stages];
+  typename Traits::Values values_[kConfig.stages];
+  core::Job jobs_[kJobRing];
+  cutlass::arch::ClusterBarrier posted_[kJobRing];
+  cutlass::arch::ClusterTransactionBarrier queries_loaded_[kConfig.warpgroups];
+  Barriers key_barriers_[kConfig.stages];
+  Barriers value_barriers_[kConfig.stages];
+  typename Source::Storage source_storage_;
+};
+
+}  // namespace latentia::gpu

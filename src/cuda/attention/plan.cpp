@@ -1,0 +1,192 @@
+#include "cuda/attention/plan.h"
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <cstdint>
+
+namespace latentia::gpu {
+namespace {
+
+using core::ceil_div;
+using core::kBoxKeys;
+
+constexpr float kCyclesPerUs = 1700;
+constexpr float kBytesPerUs = 3e6F;
+constexpr float kJobUs = 0.6F;
+constexpr float kMergeUs = 2.5F;
+constexpr float kPartialByteUs = 5e-7F;  // for a partial result to be written, and read again
+// What a section's keys and values may take of L2, whose two halves each keep a copy of what their processors read.
+constexpr std::int64_t kSectionBytes = 24 << 20;
+
+}  // namespace
+
+int width_index_of(const core::KvCache& cache) {
+  const auto holds = [&](HeadWidths widths) {
+    return cache.keys.width <= widths.keys && cache.values.width <= widths.values;
+  };
+  return static_cast<int>(std::ranges::find_if(kHeadWidths, holds) - kHeadWidths.begin());
+}
+
+bool has_rare_options(const core::AttentionProblem& problem) {
+  return problem.cache.is_fp8 || problem.changes || problem.dropout;
+}
+
+AttentionPlan::AttentionPlan(Family family, const core::AttentionProblem& problem, const core::Device& device,
+                             core::Range query_counts)
+    : family_(family),
+      problem_(problem),
+      processors_(device.processors),
+      query_counts_(query_counts),
+      most_queries_(std::min(problem.max_q_len, query_counts.end - 1)),
+      width_index_(width_index_of(problem.cache)),
+      config_(config_of(family, width_index_)),
+      packing_(core::Packing::of(problem.group())) {
+  if (family == Family::kDecode) packing_.tokens = std::min(packing_.tokens, most_queries_);
+}
+
+// That a run of queries sees.
+int AttentionPlan::most_keys(int queries) const {
+  const core::Mask& mask = problem_.mask;
+  const std::int64_t keys = std::int64_t{mask.sink_tokens} + mask.left + queries + (mask.causal ? 0 : mask.right);
+  return static_cast<int>(std::clamp<std::int64_t>(keys, 1, std::max(problem_.page_table.capacity, 1)));
+}
+
+bool AttentionPlan::is_worth_splitting() const {
+  return static_cast<float>(most_keys(most_queries_)) * key_us() > kMergeUs;
+}
+
+// A block's time for one key of a job. Beside other warpgroups, one's softmax is hidden unless the heads are narrow.
+float AttentionPlan::key_us() const {
+  constexpr float kSoftmaxCycles = 6;
+  const HeadWidths widths = kHeadWidths[width_index_];
+  const float product_cycles = static_cast<float>(widths.keys + widths.values) / 30;
+  if (config_.warpgroups == 1) return (product_cycles / 2 + 1.5F * kSoftmaxCycles) / kCyclesPerUs;
+  return static_cast<float>(config_.warpgroups) * std::max(product_cycles, kSoftmaxCycles) / kCyclesPerUs;
+}
+
+// Of the whole device's bandwidth, for one key of one head.
+float AttentionPlan::memory_us_per_key() const {
+  const core::KvCache& cache = problem_.cache;
+  return static_cast<float>((cache.keys.width + cache.values.width) * (cache.is_fp8 ? 1 : 2)) / kBytesPerUs;
+}
+
+float AttentionPlan::estimated_us() const {
+  const int queries = std::clamp(ceil_div(problem_.tokens, problem_.batch), 1, most_queries_);
+  const auto requests = static_cast<float>(problem_.batch);
+  const float jobs = requests * static_cast<float>(packs()) * static_cast<float>(ceil_div(queries, job_tokens()));
+  const auto job_us = [&](int keys) {
+    return kJobUs + static_cast<float>(ceil_div(keys, config_.tile_keys) * config_.tile_keys) * key_us();
+  };
+  const int longest = most_keys(std::min(queries, job_tokens()));
+  const int capacity = problem_.page_table.capacity;
+  const int typical = problem_.mask.causal ? std::min(longest, capacity - std::min(queries, capacity) / 2) : longest;
+  const float memory_us = requests * static_cast<float>(problem_.cache.heads) *
+                          static_cast<float>(most_keys(queries)) * memory_us_per_key();
+  const auto processors = static_cast<float>(processors_);
+  if (family_ == Family::kDecode && is_worth_splitting()) {
+    const auto blocks = static_cast<float>(std::max(processors_ / packs(), 1) * packs());
+    return kMergeUs + std::max(memory_us, kJobUs + jobs * job_us(typical) / blocks * std::ceil(blocks / processors));
+  }
+  // Blocks share the bandwidth, so those of a last, partial wave run faster unless arithmetic limits them.
+  return std::max({memory_us, job_us(longest), std::ceil(jobs / processors) * job_us(typical)});
+}
+
+Partials AttentionPlan::partials(std::byte* workspace) const {
+  return {.workspace = workspace,
+          .rows = ceil_div(packing_.tokens * problem_.heads, Partials::kBlock) * Partials::kBlock,
+          .width = static_cast<int>(std::bit_ceil<unsigned>(kHeadWidths[width_index_].values)),
+          .slots_per_team = 2};
+}
+
+// The partial results of a block on every multiprocessor, and then the queue's counter.
+std::size_t AttentionPlan::workspace_bytes() const {
+  const Partials own = partials(nullptr);
+  const Partials of_block{.rows = core::Packing::kRows, .width = own.width, .slots_per_team = own.slots_per_team};
+  return of_block.bytes(processors_) + sizeof(unsigned);
+}
+
+JobOrder AttentionPlan::order(std::byte* workspace) const {
+  const core::KvCache& cache = problem_.cache;
+  const int keys = most_keys(job_tokens());
+  const int streams = packs() * (problem_.q_offsets ? 1 : problem_.batch);
+  const std::int64_t stream_bytes = std::int64_t{keys} * (cache.keys.width + cache.values.width) * 2;
+  const auto most_streams = static_cast<int>(std::clamp<std::int64_t>(kSectionBytes / stream_bytes, 1, streams));
+
+  const bool has_lengths = problem_.q_offsets || problem_.kv_offsets || problem_.kv_lengths || problem_.kv_starts;
+  const int capacity = problem_.page_table.capacity;
+  const bool is_even = !has_lengths && (keys <= capacity / 2 || (!problem_.mask.causal && keys >= capacity));
+  auto* counter = reinterpret_cast<unsigned*>(workspace + workspace_bytes() - sizeof(unsigned));
+  return {.job_tokens = core::Divisor(job_tokens()),
+          .packs = core::Divisor(packs()),
+          .section_streams = ceil_div(streams, ceil_div(streams, most_streams)),
+          .taken = is_even || most_jobs() <= processors_ ? nullptr : counter};
+}
+
+core::Schedule AttentionPlan::schedule(bool splits_keys) const {
+  const int unit_rows = packing_.tokens * problem_.heads;
+  const int units_per_request = ceil_div(most_queries_, packing_.tokens);
+  const int units = problem_.batch * units_per_request;
+  const int teams = std::clamp(processors_ / packs(), 1, kMaxParts);
+  const float box_us = kBoxKeys * key_us();
+  const float partial_bytes = static_cast<float>(unit_rows) * static_cast<float>(partials(nullptr).width * sizeof(float));
+  // Teams can idle at no cost while the rest still ask for half again as much as memory delivers.
+  const float demand = memory_us_per_key() * static_cast<float>(teams * packs()) / key_us();
+  return {.heads = core::Divisor(problem_.heads),
+          .tile_keys = core::Divisor(kBoxKeys),
+          .units_per_request = core::Divisor(units_per_request),
+          .units = units,
+          .unit_rows = unit_rows,
+          .teams = splits_keys ? teams : std::min(teams, units),
+          .unit_cost = static_cast<int>(kJobUs / box_us),
+          .max_cost = INT32_MAX / units,
+          .partial_cost = kPartialByteUs * partial_bytes / box_us,
+          .slack = std::clamp(demand / 1.5F, 1.0F, 1.35F)};
+}
+
+void AttentionPlan::encode_maps(AttentionParams& params) const {
+  const core::Rows& q = problem_.q;
+  const core::KvCache& cache = problem_.cache;
+  const bool is_packed = static_cast<bool>(problem_.q_offsets);
+  encode_map(params.queries, q.data, cache.keys.width,
+             {{{problem_.heads, q.head_stride, packing_.heads.value()},
+               {is_packed ? problem_.tokens : problem_.max_q_len, q.token_stride, packing_.tokens},
+               {is_packed ? 1 : problem_.batch, q.request_stride}}});
+
+  params.has_maps = !cache.is_fp8 && cache.pages > 0 && cache.page_size >= kBoxKeys && is_mappable(cache.keys.rows) &&
+                    is_mappable(cache.values.rows);
+  if (!params.has_maps) return;
+  for (const bool is_values : {false, true}) {
+    const core::HeadPages& part = is_values ? cache.values : cache.keys;
+    const auto encode = [&](CUtensorMap& map, int box_keys) {
+      encode_map(map, part.rows.data, part.width,
+                 {{{cache.page_size, part.rows.token_stride, box_keys},
+                   {cache.heads, part.rows.head_stride},
+                   {cache.pages, part.rows.request_stride}}});
+    };
+    PageMaps& maps = params.maps[is_values ? 1 : 0];
+    encode(maps.boxes, kBoxKeys);
+    if (cache.page_size >= config_.tile_keys) encode(maps.tiles, config_.tile_keys);
+  }
+}
+
+AttentionParams AttentionPlan::params(const core::Launch& launch) const {
+  AttentionParams params{.reads_once = packing_.packs.value() == 1 && most_queries_ <= job_tokens(),
+                         .problem = problem_,
+                         .packing = packing_,
+                         .query_counts = query_counts_};
+  encode_maps(params);
+  if (family_ != Family::kDecode) {
+    params.order = order(launch.workspace);
+    return params;
+  }
+  params.splits_keys = launch.splits == 0 ? is_worth_splitting() : launch.splits > 1;
+  params.schedule = schedule(params.splits_keys);
+  params.schedule.forced_splits = launch.splits;
+  params.partials = partials(launch.workspace);
+  return params;
+}
+
+int AttentionPlan::blocks() const { return family_ == Family::kDecode ? packs() : std::min(most_jobs(), processors_); }
+
+}  // namespace latentia::gpu

@@ -1,0 +1,56 @@
+// The host's choices for an attention call: the instance, the order or shares of its jobs, and what it will cost.
+#pragma once
+
+#include <cstddef>
+
+#include "cuda/attention/params.h"
+
+namespace latentia::gpu {
+
+inline constexpr core::Range kEveryQueryCount{1, core::kMaxTokens + 1};
+
+// Into kHeadWidths; its size if no instance is wide enough.
+int width_index_of(const core::KvCache& cache);
+
+bool has_rare_options(const core::AttentionProblem& problem);
+
+// The requests that one launch serves, and how it packs their rows.
+class AttentionPlan {
+ public:
+  AttentionPlan(Family family, const core::AttentionProblem& problem, const core::Device& device,
+                core::Range query_counts = kEveryQueryCount);
+
+  // The page table's width stands in for the lengths.
+  float estimated_us() const;
+
+  // For any family.
+  std::size_t workspace_bytes() const;
+
+  int width_index() const { return width_index_; }
+  int blocks() const;  // along the grid's x
+  AttentionParams params(const core::Launch& launch) const;
+
+ private:
+  int packs() const { return problem_.cache.heads * packing_.packs.value(); }
+  int job_tokens() const { return config_.warpgroups * packing_.tokens; }
+  int most_jobs() const { return problem_.batch * packs() * core::ceil_div(most_queries_, job_tokens()); }
+  int most_keys(int queries) const;
+  bool is_worth_splitting() const;
+  float key_us() const;
+  float memory_us_per_key() const;
+  Partials partials(std::byte* workspace) const;
+  JobOrder order(std::byte* workspace) const;
+  core::Schedule schedule(bool splits_keys) const;
+  void encode_maps(AttentionParams& params) const;
+
+  Family family_;
+  const core::AttentionProblem& problem_;
+  int processors_;
+  core::Range query_counts_;
+  int most_queries_;
+  int width_index_;
+  AttentionConfig config_;
+  core::Packing packing_;
+};
+
+}  // namespace latentia::gpu
