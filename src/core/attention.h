@@ -60,6 +60,7 @@ struct AttentionProblem {
   int max_q_len = 0;
   int tokens = 0;  // query tokens in the whole batch
   bool batch_invariant = false;
+  bool must_split = false;  // the caller asked for several splits
 
   LATENTIA_HD int group() const { return heads / cache.heads; }
 

@@ -62,8 +62,8 @@ struct Job {
   LATENTIA_HD Range clipped(Range on_line) const { return {on_line.begin, smaller(on_line.end, columns.end)}; }
 };
 
-// The order of the jobs of `streams` packs that each have `blocks` runs of queries. A section is some streams whose keys
-// fit L2 together. Within it the last queries come first, since under a causal mask they have the most keys.
+// The order of the jobs of `streams` packs that each have `blocks` runs of queries. A section is some streams whose
+// keys fit L2 together. Within it the last queries come first, since under a causal mask they have the most keys.
 struct JobPlace {
   int stream = 0;
   int block = 0;

@@ -16,6 +16,8 @@ LATENTIA_HD constexpr bool covers(SinkMode mode, SinkMode needed) {
 LATENTIA_HD constexpr bool has_sink_tokens(SinkMode mode) { return covers(mode, SinkMode::kTokens); }
 LATENTIA_HD constexpr bool has_sink_logits(SinkMode mode) { return covers(mode, SinkMode::kLogits); }
 
-constexpr SinkMode sink_mode(bool tokens, bool logits) { return static_cast<SinkMode>((tokens ? 1 : 0) + (logits ? 2 : 0)); }
+constexpr SinkMode sink_mode(bool tokens, bool logits) {
+  return static_cast<SinkMode>((tokens ? 1 : 0) + (logits ? 2 : 0));
+}
 
 }  // namespace latentia::core

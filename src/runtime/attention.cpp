@@ -130,6 +130,7 @@ AttentionCall<core::AttentionProblem> checked_call(Purpose purpose, const Attent
     set_bias(problem, Tensor({"bias"}, options.bias, q), inputs.page_table == nullptr && inputs.kv_offsets == nullptr);
   }
   problem.dropout = checked_dropout(options.dropout, options.batch_invariant);
+  problem.must_split = options.splits > 1;
   problem.results = checked_results(purpose, results, options.sinks, q.with_width(problem.cache.values.width));
   return {purpose, target, problem, q, options};
 }

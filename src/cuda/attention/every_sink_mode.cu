@@ -11,6 +11,7 @@ void launch_each(const AttentionParams& params, const core::Launch& launch) {
   (launch_attention_instance<Family::kDecode, 0, __nv_bfloat16, kModes>(params, 1, launch), ...);
 }
 
-template void launch_each<core::SinkMode::kTokens, core::SinkMode::kLogits>(const AttentionParams&, const core::Launch&);
+template void launch_each<core::SinkMode::kTokens, core::SinkMode::kLogits>(const AttentionParams&,
+                                                                            const core::Launch&);
 
 }  // namespace latentia::gpu

@@ -197,8 +197,8 @@ class HopperAttention {
     Stage stage;
     unsigned n = 0;
     core::Range left = warp_uniform(job(0).columns);
-    int tile = 0;            // of job n; negative in the last round
-    int weighed_tile = -1;   // of its own job; negative in the first round
+    int tile = 0;           // of job n; negative in the last round
+    int weighed_tile = -1;  // of its own job; negative in the first round
     while (true) {
       if (tile == 0) queries_loaded_[warpgroup].wait(n % 2);
       if (tile >= 0) key_barriers_[stage.index].loaded.wait(stage.phase);

@@ -40,7 +40,8 @@ class JobQueue {
     const int count = order.taken || problem.q_offsets ? 1 : kJobsAtOnce;
     if ((n & (count - 1)) != 0) return;
     const int ahead = lane_index() % kJobsAtOnce;
-    const Run run = problem.q_offsets ? find_request() : Run{0, index_ + ahead * gridDim.x, blocks_of(problem.max_q_len)};
+    const Run run =
+        problem.q_offsets ? find_request() : Run{0, index_ + ahead * gridDim.x, blocks_of(problem.max_q_len)};
     const unsigned streams = (problem.q_offsets ? 1 : problem.batch) * order.packs.value();
     if (lane_index() < count) {
       core::Job& place = ring[(n + ahead) % kRing];

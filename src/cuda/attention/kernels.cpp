@@ -21,8 +21,7 @@ enum class Way : std::uint8_t { kPrefill, kWindow, kDecode, kMixed };
 constexpr std::array<std::string_view, 4> kWayNames{"prefill", "window", "decode", "mixed"};
 constexpr std::array<std::string_view, 4> kSummaries{
     "Hopper, whole runs of queries, the longest first",
-    "Hopper, the same for narrow heads whose keys fit a tile or two",
-    "Hopper, equal shares of the keys",
+    "Hopper, the same for narrow heads whose keys fit a tile or two", "Hopper, equal shares of the keys",
     "Hopper, decode for a ragged batch's short queries and prefill for its long ones"};
 
 std::string name_of(SinkMode mode) { return std::string(kModeNames[static_cast<int>(mode)]); }
@@ -64,8 +63,8 @@ std::string refusal(const AttentionProblem& problem, const core::Device& device)
   if (kWay == Way::kWindow && !suits_window(problem)) {
     return "it takes k and v up to 64 wide and not e4m3, without softcap, alibi_slopes, bias or dropout";
   }
-  const bool splits_keys = kWay == Way::kDecode || kWay == Way::kMixed;
-  return splits_keys && problem.batch_invariant ? "it does not offer batch_invariant" : "";
+  if (kWay == Way::kPrefill || kWay == Way::kWindow) return problem.must_split ? "it takes no splits above 1" : "";
+  return problem.batch_invariant ? "it does not offer batch_invariant" : "";
 }
 
 Family family_of(Way way, const AttentionProblem& problem) {
@@ -138,7 +137,8 @@ core::AttentionKernel listed() {
   constexpr auto kWay = static_cast<Way>(kWayIndex);
   constexpr SinkMode kMode = kCompiledModes[kIndex / kWayNames.size()];
   static const std::string name = "sm90_" + std::string(kWayNames[kWayIndex]) + "_sinks_" + name_of(kMode);
-  return {name, kSummaries[kWayIndex], refusal<kWay, kMode>, estimated_us<kWay, kMode>, workspace_bytes, run<kWay, kMode>};
+  return {
+      name, kSummaries[kWayIndex], refusal<kWay, kMode>, estimated_us<kWay, kMode>, workspace_bytes, run<kWay, kMode>};
 }
 
 }  // namespace
@@ -146,7 +146,8 @@ core::AttentionKernel listed() {
 std::span<const core::AttentionKernel> attention_kernels() {
   static const auto kernels = []<std::size_t... kIndices>(std::index_sequence<kIndices...>) {
     return std::array{listed<kIndices>()...};
-  }(std::make_index_sequence<kCompiledModes.size() * kWayNames.size()>{});
+  }
+  (std::make_index_sequence<kCompiledModes.size() * kWayNames.size()>{});
   return kernels;
 }
 

@@ -81,8 +81,8 @@ float AttentionPlan::estimated_us() const {
   const int longest = most_keys(std::min(queries, job_tokens()));
   const int capacity = problem_.page_table.capacity;
   const int typical = problem_.mask.causal ? std::min(longest, capacity - std::min(queries, capacity) / 2) : longest;
-  const float memory_us = requests * static_cast<float>(problem_.cache.heads) *
-                          static_cast<float>(most_keys(queries)) * memory_us_per_key();
+  const float memory_us = requests * static_cast<float>(problem_.cache.heads) * static_cast<float>(most_keys(queries)) *
+                          memory_us_per_key();
   const auto processors = static_cast<float>(processors_);
   if (family_ == Family::kDecode && is_worth_splitting()) {
     const auto blocks = static_cast<float>(std::max(processors_ / packs(), 1) * packs());
@@ -129,7 +129,8 @@ core::Schedule AttentionPlan::schedule(bool splits_keys) const {
   const int units = problem_.batch * units_per_request;
   const int teams = std::clamp(processors_ / packs(), 1, kMaxParts);
   const float box_us = kBoxKeys * key_us();
-  const float partial_bytes = static_cast<float>(unit_rows) * static_cast<float>(partials(nullptr).width * sizeof(float));
+  const float partial_bytes =
+      static_cast<float>(unit_rows) * static_cast<float>(partials(nullptr).width * sizeof(float));
   // Teams can idle at no cost while the rest still ask for half again as much as memory delivers.
   const float demand = memory_us_per_key() * static_cast<float>(teams * packs()) / key_us();
   return {.heads = core::Divisor(problem_.heads),

@@ -52,10 +52,9 @@ class TileLoader {
     if (is_one_run ? lane_index() == 0 : is_mapped_) {
 #pragma unroll
       for (int slab = 0; slab < kSlabs; ++slab) {
-        cute::SM90_TMA_LOAD_4D::copy(is_one_run ? &maps().tiles : &maps().boxes,
-                                     reinterpret_cast<std::uint64_t*>(&loaded), policy(),
-                                     tile[slab].chunks[lane_index() * kBoxKeys], slab * kSlabColumns, place_.row,
-                                     job_.kv_head, place_.page);
+        cute::SM90_TMA_LOAD_4D::copy(
+            is_one_run ? &maps().tiles : &maps().boxes, reinterpret_cast<std::uint64_t*>(&loaded), policy(),
+            tile[slab].chunks[lane_index() * kBoxKeys], slab * kSlabColumns, place_.row, job_.kv_head, place_.page);
       }
     }
     __syncwarp();

@@ -46,7 +46,8 @@ class TileLogits {
     }
 #pragma unroll
     for (int i = 0; i < Scores::kRows; ++i) {
-      const std::uint32_t words[] = {static_cast<std::uint32_t>(visible[i]), static_cast<std::uint32_t>(visible[i] >> 32)};
+      const std::uint32_t words[] = {static_cast<std::uint32_t>(visible[i]),
+                                     static_cast<std::uint32_t>(visible[i] >> 32)};
 #pragma unroll
       for (int k = 0; k < Scores::kPerRow; ++k) {
         if ((words[k / 32] & 1U << k % 32) == 0) scores.at(i, k) = -core::kInf;
@@ -102,7 +103,8 @@ class TileLogits {
 #pragma unroll
     for (int i = 0; i < Scores::kRows; ++i) {
       const int token = job_.request.first_token + row(i).query;
-      const auto* bias = reinterpret_cast<const Bias*>(problem_.changes.bias.at(job_.request_index, token, row(i).head));
+      const auto* bias =
+          reinterpret_cast<const Bias*>(problem_.changes.bias.at(job_.request_index, token, row(i).head));
 #pragma unroll
       for (int k = 0; k < Scores::kPerRow; ++k) {
         const float value = key(k) < job_.request.sequence.keys.end ? static_cast<float>(bias[key(k)]) : 0;

@@ -12,16 +12,16 @@ __device__ __forceinline__ void clear_leftovers(const Partials& partials) {
 }
 
 // Tells the merge kernel what the team leaves in the slots from first_slot on.
-__device__ __forceinline__ void record_leftover(const Partials& partials, const core::Segment& segment, int first_slot) {
+__device__ __forceinline__ void record_leftover(const Partials& partials, const core::Segment& segment,
+                                                int first_slot) {
   const core::Unit& unit = segment.unit;
-  partials.leftovers()[2 * team_index() + (first_slot > 0)] = {
-      .unit = unit.index,
-      .first_slot = static_cast<std::int16_t>(first_slot),
-      .unit_leaves = static_cast<std::int16_t>(unit.leaves),
-      .leaves = segment.leaves,
-      .request = unit.request_index,
-      .first_token = unit.request.first_token,
-      .rows = unit.rows};
+  partials.leftovers()[2 * team_index() + (first_slot > 0)] = {.unit = unit.index,
+                                                               .first_slot = static_cast<std::int16_t>(first_slot),
+                                                               .unit_leaves = static_cast<std::int16_t>(unit.leaves),
+                                                               .leaves = segment.leaves,
+                                                               .request = unit.request_index,
+                                                               .first_token = unit.request.first_token,
+                                                               .rows = unit.rows};
 }
 
 }  // namespace latentia::gpu

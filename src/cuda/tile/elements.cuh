@@ -29,7 +29,9 @@ __device__ __forceinline__ std::uint32_t pack_pair(float low, float high) {
 // The 8 values that a thread has of one 16 x 16 part of an accumulator.
 template <class Element>
 __device__ __forceinline__ uint4 pack_step(const auto& fragment, int step) {
-  const auto pair = [&](int j) { return pack_pair<Element>(fragment.values[8 * step + j], fragment.values[8 * step + j + 1]); };
+  const auto pair = [&](int j) {
+    return pack_pair<Element>(fragment.values[8 * step + j], fragment.values[8 * step + j + 1]);
+  };
   return {pair(0), pair(2), pair(4), pair(6)};
 }
 
@@ -80,20 +82,22 @@ __device__ __forceinline__ void store_floats(void* row, int column, core::Dtype 
 // Writes the first `width` values, a multiple of 8, of row i of a RowsOnM. Neighbouring lanes trade pairs, to store
 // whole sectors.
 template <class Element>
-__device__ __forceinline__ void store_traded_row(auto& sums, unsigned thread, int i, float factor, Element* channels, int width) {
-    const bool is_odd = thread % 2 == 1;
-    auto* words = reinterpret_cast<uint2*>(channels) + thread % 2 * 2 + thread / 2 % 2;
-    const int columns_left = width - (is_odd ? 8 : 0);
+__device__ __forceinline__ void store_traded_row(auto& sums, unsigned thread, int i, float factor, Element* channels,
+                                                 int width) {
+  const bool is_odd = thread % 2 == 1;
+  auto* words = reinterpret_cast<uint2*>(channels) + thread % 2 * 2 + thread / 2 % 2;
+  const int columns_left = width - (is_odd ? 8 : 0);
 #pragma unroll
-    for (int k = 0; k < sums.kPerRow; k += 4) {
-      const auto pair = [&](int first) {
-        return pack_pair<Element>(sums.at(i, first) * factor, sums.at(i, first + 1) * factor);
-      };
-      const std::uint32_t low = pair(k);
-      const std::uint32_t high = pair(k + 2);
-      const std::uint32_t traded = __shfl_xor_sync(kAllLanes, is_odd ? low : high, 1);
-      if (sums.column_offset(k) < columns_left) words[sums.column_offset(k) / 4] = is_odd ? make_uint2(traded, high) : make_uint2(low, traded);
-    }
+  for (int k = 0; k < sums.kPerRow; k += 4) {
+    const auto pair = [&](int first) {
+      return pack_pair<Element>(sums.at(i, first) * factor, sums.at(i, first + 1) * factor);
+    };
+    const std::uint32_t low = pair(k);
+    const std::uint32_t high = pair(k + 2);
+    const std::uint32_t traded = __shfl_xor_sync(kAllLanes, is_odd ? low : high, 1);
+    if (sums.column_offset(k) < columns_left)
+      words[sums.column_offset(k) / 4] = is_odd ? make_uint2(traded, high) : make_uint2(low, traded);
+  }
 }
 
 // Where one row's results go.

@@ -24,11 +24,11 @@ __device__ __forceinline__ float reduce_own(Fragment& fragment, int i, Combine c
 
 // The `warps` of OnlineSoftmax::weigh when each has whole rows, so that its peaks are final.
 struct WholeRowWarps {
-    __device__ __forceinline__ static bool any(bool mine) { return __any_sync(kAllLanes, mine); }
-    __device__ __forceinline__ static void meet(const float (&peaks)[2], float (&kept)[2]) {
-      kept[0] = peaks[0];
-      kept[1] = peaks[1];
-    }
+  __device__ __forceinline__ static bool any(bool mine) { return __any_sync(kAllLanes, mine); }
+  __device__ __forceinline__ static void meet(const float (&peaks)[2], float (&kept)[2]) {
+    kept[0] = peaks[0];
+    kept[1] = peaks[1];
+  }
 };
 
 // The rows' softmax states, as a score thread holds them.
