@@ -19,8 +19,8 @@ add_library(
   latentia_cuda OBJECT
   ${hopper_sources}
   attention/kernels.cpp
-  cache/append_kv.cu
   attention/plan.cpp
+  cache/append_kv.cu
   cache/slot_copy.cu
   device.cpp
   merge/parts.cu
