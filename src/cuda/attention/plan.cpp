@@ -172,10 +172,11 @@ void AttentionPlan::encode_maps(AttentionParams& params) const {
 }
 
 AttentionParams AttentionPlan::params(const core::Launch& launch) const {
-  AttentionParams params{.reads_once = packing_.packs.value() == 1 && most_queries_ <= job_tokens(),
-                         .problem = problem_,
-                         .packing = packing_,
-                         .query_counts = query_counts_};
+  AttentionParams params;
+  params.reads_once = packing_.packs.value() == 1 && most_queries_ <= job_tokens();
+  params.problem = problem_;
+  params.packing = packing_;
+  params.query_counts = query_counts_;
   encode_maps(params);
   if (family_ != Family::kDecode) {
     params.order = order(launch.workspace);
