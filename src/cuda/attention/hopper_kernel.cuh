@@ -1,7 +1,6 @@
 // Multi-head attention on Hopper: one persistent block a multiprocessor, working through jobs (core/jobs.h).
 //
-// All warpgroups but the last multiply. Each has 64 of a job's rows, and computes a tile's scores together with the
-// previous tile's value product, even when that tile ended another job.
+// All warpgroups but the last multiply. Each has 64 of a job's rows.
 // The last warpgroup loads. Its warps 0 and 1 take alternate tiles of keys, and 2 and 3 of values. Warp 0 is also the
 // scheduler, which asks job_queue.cuh or job_share.cuh for the next job once its tiles of this one are on their way.
 //
@@ -12,7 +11,7 @@
 //   queries   a warpgroup -> itself       its next job's queries have arrived. It asks for them after a job's last
 //                                         scores, once its warps have met at their named barrier
 //   turn      a warpgroup -> the next     a named barrier: it has issued its products, so that theirs run beside its
-//                                         softmax
+//                                         softmax (in multiply_in_rounds)
 #pragma once
 
 #include <bit>
@@ -21,7 +20,7 @@
 #include "cuda/attention/job_queue.cuh"
 #include "cuda/attention/job_share.cuh"
 #include "cuda/attention/tile_loader.cuh"
-#include "cuda/attention/tile_logits.cuh"
+#include "cuda/attention/tile_softmax.cuh"
 #include "cuda/tile/pipeline.cuh"
 
 namespace latentia::gpu {
@@ -36,7 +35,7 @@ class HopperAttention {
   using Scores = typename Traits::Scores;
   using Sums = typename Traits::Sums;
   using Softmax = OnlineSoftmax<Scores>;
-  using Weights = uint4[Traits::kTileKeys / kStepDepth];
+  using Weights = typename Traits::Weights;
   using Source = std::conditional_t<Traits::kSplitsKeys, JobShare<Traits>, JobQueue<Traits>>;
   using Stage = RingStage<kConfig.stages>;
   using NamedBarrier = cutlass::arch::NamedBarrier;
@@ -57,7 +56,7 @@ class HopperAttention {
     find_first_job(params, source);
     if (warp_index() < kMultiplyingWarps) {
       trade_registers<kConfig.registers_at_launch(), kConfig.registers>();
-      multiply(params);
+      warp_uniform_shared(this)->multiply(params);
     } else {
       trade_registers<kConfig.registers_at_launch(), kConfig.loader_registers>();
       if (warp_index() < kMultiplyingWarps + 2) {
@@ -169,7 +168,7 @@ class HopperAttention {
 
   __device__ __forceinline__ void request_queries(const AttentionParams& params, const core::Job& job, int warp) {
     constexpr int kSlabs = std::extent_v<typename Traits::Queries>;
-    const int warpgroup = warp / kWarpgroupWarps;
+    const int warpgroup = warpgroup_of(warp);
     if (warp % kWarpgroupWarps == kWarpgroupWarps - 1 && cute::elect_one_sync()) {
       auto& loaded = queries_loaded_[warpgroup];
       loaded.arrive_and_expect_tx(params.packing.heads.value() * params.packing.tokens * kSlabs * kLineBytes);
@@ -183,65 +182,124 @@ class HopperAttention {
     __syncwarp();
   }
 
-  // The first round has no weights and the last no keys. Their products run on whatever is there, and are not used.
-  __device__ __forceinline__ void multiply(const AttentionParams& params) {
-    const int warp = warp_index();
-    const int warpgroup = kConfig.warpgroups == 1 ? 0 : warp / kWarpgroupWarps;
-    if (!exists(job(0))) return;
-    request_queries(params, job(0), warp);
-    if (warpgroup == kConfig.warpgroups - 1) pass_turn(warpgroup);
+  // Called once a tile's scores are done.
+  __device__ __forceinline__ void leave_keys(const AttentionParams& params, Stage stage, unsigned n, bool ends_job,
+                                             int warp) {
+    release(key_barriers_[stage.index]);
+    if (!ends_job) return;
+    NamedBarrier::sync(kWarpgroupSize, warpgroup_of(warp));
+    if (await_job(n + 1)) request_queries(params, job(n + 1), warp);
+  }
 
+  // Each round computes a tile's scores together with the previous tile's value product, even if that ended another
+  // job. The first round has no weights and the last no keys. Those products run on whatever is there, and are not
+  // used.
+  __device__ __forceinline__ void multiply_in_rounds(const AttentionParams& params, int warp) {
+    const int warpgroup = warpgroup_of(warp);
+    if (warpgroup == kConfig.warpgroups - 1) pass_turn(warpgroup);
     Sums sums = {};
     Weights weights = {};
-    Softmax softmax;
+    Softmax states;
     Stage stage;
     unsigned n = 0;
     core::Range left = warp_uniform(job(0).columns);
+    core::Range unmasked = warp_uniform(job(0).unmasked);
     int tile = 0;           // of job n; negative in the last round
     int weighed_tile = -1;  // of its own job; negative in the first round
-    while (true) {
-      if (tile == 0) queries_loaded_[warpgroup].wait(n % 2);
-      if (tile >= 0) key_barriers_[stage.index].loaded.wait(stage.phase);
+
+    // A plain round's tile is unmasked, and far from the ends of its job. It is compiled apart, to run without a jump.
+    const auto run_round = [&](auto is_plain) {
+      const bool has_keys = is_plain || tile >= 0;
+      const bool has_weights = is_plain || weighed_tile >= 0;
+      const bool follows_job = !is_plain && tile <= 0;
+      const bool ends_job = !is_plain && left.end - left.begin <= Traits::kTileKeys;
+      if (has_keys && follows_job) queries_loaded_[warpgroup].wait(n % 2);
+      if (has_keys) key_barriers_[stage.index].loaded.wait(stage.phase);
       const Stage previous = stage.previous();
       Scores scores;
       await_turn(warpgroup);
       multiply_keys(queries_[warpgroup], keys_[stage.index], scores);
-      if (weighed_tile >= 0) value_barriers_[previous.index].loaded.wait(previous.phase);
-      multiply_values(weights, values_[previous.index], sums, weighed_tile > 0);
+      if (has_weights) value_barriers_[previous.index].loaded.wait(previous.phase);
+      multiply_values(weights, values_[previous.index], sums, is_plain || weighed_tile > 0);
       pass_turn(warpgroup);
       cute::warpgroup_wait<1>();
       fence_sums(scores.values);
 
-      const Softmax before = softmax;
-      const bool ends_job = left.end - left.begin <= Traits::kTileKeys;
-      if (tile >= 0) {
-        release(key_barriers_[stage.index]);
-        if (ends_job) {
-          NamedBarrier::sync(kWarpgroupSize, warpgroup);
-          if (await_job(n + 1)) request_queries(params, job(n + 1), warp);
-        }
-        if (tile == 0) softmax = {};
-        weigh(params, job(n), left.begin, scores, softmax);
-      }
-
+      const TileSoftmax<Traits> softmax(params, job(n), left.begin);
+      if (has_keys) leave_keys(params, stage, n, ends_job, warp);
+      if (has_keys && !is_plain) softmax.screen(scores, unmasked);
       await_batches(sums.values);
-      if (weighed_tile >= 0) release(value_barriers_[previous.index]);
-      if (tile > 0) {
-        rescale(sums, before, softmax);
-      } else if (weighed_tile >= 0) {
-        JobOutput<Traits>(params, job(n - 1)).store(sums, before);
+      if (has_weights) release(value_barriers_[previous.index]);
+      if (follows_job || !softmax.weigh_quickly(scores, states, weights)) [[unlikely]] {
+        if (follows_job && has_weights) JobOutput<Traits>(params, job(n - 1)).store(sums, states);
+        if (!has_keys) return false;
+        softmax.weigh_carefully(scores, states, weights, sums, follows_job);
       }
-      if (tile < 0) return;
 
-      pack(scores, weights);
       stage.advance();
       weighed_tile = tile++;
       left.begin += Traits::kTileKeys;
       if (ends_job) {
         left = warp_uniform(job(++n).columns);
+        unmasked = warp_uniform(job(n).unmasked);
         tile = exists(job(n)) ? 0 : -1;
       }
+      return true;
+    };
+    while (run_round(std::false_type{})) {
+      if (Traits::kHasEveryOption || weighed_tile == 0 || tile <= 0 || left.begin < unmasked.begin) continue;
+      const int last_column = min(unmasked.end, left.end - 1) - Traits::kTileKeys;
+      while (left.begin <= last_column) run_round(std::true_type{});
     }
+  }
+
+  // Where most tiles open a job, the steps run one after another. The weights then take the scores' registers, which
+  // leaves room for a third warpgroup to fill the gaps.
+  __device__ __forceinline__ void multiply_in_steps(const AttentionParams& params, int warp) {
+    const int warpgroup = warpgroup_of(warp);
+    Stage stage;
+    for (unsigned n = 0; exists(job(n)); ++n) {
+      Sums sums;
+      Softmax states;
+      const core::Range columns = warp_uniform(job(n).columns);
+      int column = columns.begin;
+      queries_loaded_[warpgroup].wait(n % 2);
+      do {
+        Scores scores;
+        key_barriers_[stage.index].loaded.wait(stage.phase);
+        multiply_keys(queries_[warpgroup], keys_[stage.index], scores);
+        await_batches(scores.values);
+        leave_keys(params, stage, n, columns.end - column <= Traits::kTileKeys, warp);
+
+        Weights weights;
+        const TileSoftmax<Traits> softmax(params, job(n), column);
+        softmax.screen(scores, warp_uniform(job(n).unmasked));
+        softmax.weigh_carefully(scores, states, weights, sums, column == columns.begin);
+
+        value_barriers_[stage.index].loaded.wait(stage.phase);
+        multiply_values(weights, values_[stage.index], sums, column != columns.begin);
+        await_batches(sums.values);
+        release(value_barriers_[stage.index]);
+        stage.advance();
+        column += Traits::kTileKeys;
+      } while (column < columns.end);
+      JobOutput<Traits>(params, job(n)).store(sums, states);
+    }
+  }
+
+  __device__ __forceinline__ void multiply(const AttentionParams& params) {
+    const int warp = warp_index();
+    if (!exists(job(0))) return;
+    request_queries(params, job(0), warp);
+    if constexpr (Traits::kHasShortJobs) {
+      multiply_in_steps(params, warp);
+    } else {
+      multiply_in_rounds(params, warp);
+    }
+  }
+
+  __device__ __forceinline__ static int warpgroup_of(int warp) {
+    return kConfig.warpgroups == 1 ? 0 : warp / kWarpgroupWarps;
   }
 
   __device__ __forceinline__ static void await_turn(int warpgroup) {
@@ -281,37 +339,6 @@ class HopperAttention {
           sums.values, weights[step], columns.at(step * sizeof(Slab<kStepDepth>)), adds || step > 0);
     }
     cute::warpgroup_commit_batch();
-  }
-
-  // Turns the scores of the tile that starts at `column` into weights.
-  __device__ __forceinline__ static void weigh(const AttentionParams& params, const core::Job& job, int column,
-                                               Scores& scores, Softmax& softmax) {
-    const core::AttentionProblem& problem = params.problem;
-    const bool changes = Traits::kHasEveryOption && (problem.changes || problem.cache.is_fp8);
-    if (changes) TileLogits<Traits>(params, job, column).change(scores);
-    if (__any_sync(kAllLanes, !job.unmasked.covers({column, column + Traits::kTileKeys}))) {
-      TileLogits<Traits>(params, job, column).hide(scores);
-    }
-    WholeRowWarps warps;
-    softmax.weigh(scores, (changes ? 1 : problem.scale) * core::kLog2E, kHeadroom, warps);
-    if (Traits::kHasEveryOption && problem.dropout) TileLogits<Traits>(params, job, column).drop(scores);
-  }
-
-  // Follows the rows to their new peaks. Most tiles raise none.
-  __device__ __forceinline__ static void rescale(Sums& sums, const Softmax& before, const Softmax& now) {
-    if (!__any_sync(kAllLanes, before.peaks[0] != now.peaks[0] || before.peaks[1] != now.peaks[1])) return;
-#pragma unroll
-    for (int i = 0; i < Sums::kRows; ++i) {
-      const float decay = core::power_of_two(before.peaks[i] - now.peaks[i]);
-#pragma unroll
-      for (int k = 0; k < Sums::kPerRow; ++k) sums.at(i, k) *= decay;
-    }
-  }
-
-  // An accumulator's layout is that of an operand in registers.
-  __device__ __forceinline__ static void pack(const Scores& scores, Weights& weights) {
-#pragma unroll
-    for (int step = 0; step < Traits::kTileKeys / kStepDepth; ++step) weights[step] = pack_step<Element>(scores, step);
   }
 
   typename Traits::Queries queries_[kConfig.warpgroups];

@@ -75,8 +75,7 @@ class JobOutput {
     const auto for_each_row = [&](auto store) {
 #pragma unroll
       for (int i = 0; i < Sums::kRows; ++i) {
-        void* out = reinterpret_cast<void*>(of_row(core::address_of(result.out()), i));
-        __builtin_assume(__isGlobal(out));
+        void* out = results.out.data + of_row(result.out() - results.out.data, i);
         store(i, of_row(finished.factor * gain(), i), out, of_row(row_.is_live ? problem_.cache.values.width : 0, i));
       }
     };

@@ -85,10 +85,13 @@ float estimated_us(const AttentionProblem& problem, const core::Device& device) 
   constexpr float kLastResortUs = 1e30F;
   // The host cannot see how a ragged batch's queries are spread. With few for its longest request, it is taken for
   // decodes beside a prefill.
-  const bool is_mixed = problem.max_q_len > most_short_queries(problem) && !problem.batch_invariant &&
-                        problem.tokens <= problem.batch * problem.max_q_len / 2;
-  // The tiles of the two kernels round differently, so an invariant call always takes the same one.
-  const bool suits = is_mixed == (kWay == Way::kMixed) && (kWay == Way::kPrefill || !problem.batch_invariant);
+  const bool is_mixed =
+      problem.max_q_len > most_short_queries(problem) && problem.tokens <= problem.batch * problem.max_q_len / 2;
+  // Nor can it see the lengths, and only the decode kernel is indifferent to how they are spread.
+  const bool is_decode = problem.max_q_len <= most_short_queries(problem);
+  bool suits = is_mixed == (kWay == Way::kMixed) && (!is_decode || kWay == Way::kDecode);
+  // The kernels round differently, so an invariant call always takes the same one.
+  if (problem.batch_invariant) suits = kWay == Way::kPrefill;
   const float sink_cost = 0.01F * static_cast<float>(has_sink_tokens(kMode) + has_sink_logits(kMode));
   return (suits ? time_of(kWay, problem, device) : kLastResortUs) * (1 + sink_cost);
 }

@@ -46,13 +46,16 @@ struct AttentionConfig {
 constexpr AttentionConfig config_of(Family family, int width_index) {
   using Row = std::array<AttentionConfig, kHeadWidths.size()>;
   constexpr Row kFull{
-      {{3, 112, 4, 152, 56}, {2, 128, 3, 232, 40}, {2, 128, 3, 232, 40}, {2, 128, 2, 232, 40}, {2, 80, 2, 232, 40}}};
-  constexpr Row kWindow{{{2, 144, 4, 224, 56}}};
+      {{3, 96, 6, 152, 56}, {2, 128, 3, 232, 40}, {2, 128, 3, 232, 40}, {2, 128, 2, 232, 40}, {2, 80, 2, 232, 40}}};
+  constexpr Row kWindow{{{3, 160, 4, 152, 56}}};
   constexpr Row kGeneral{
       {{2, 128, 4, 216, 72}, {2, 96, 4, 216, 72}, {2, 96, 4, 216, 72}, {2, 64, 4, 216, 72}, {2, 32, 4, 224, 56}}};
   // These take three quarters of the registers, which leaves room for a block of the merge kernel.
-  constexpr Row kDecode{
-      {{1, 144, 4, 248, 136}, {1, 96, 4, 248, 136}, {1, 96, 4, 248, 136}, {1, 64, 4, 248, 136}, {1, 48, 3, 248, 136}}};
+  constexpr Row kDecode{{{1, 144, 4, 248, 136},
+                         {1, 128, 3, 248, 136},
+                         {1, 128, 3, 248, 136},
+                         {1, 64, 4, 248, 136},
+                         {1, 48, 3, 248, 136}}};
   return std::array{kFull, kWindow, kGeneral, kDecode}[static_cast<int>(family)][width_index];
 }
 

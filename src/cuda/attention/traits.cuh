@@ -23,6 +23,7 @@ struct AttentionTraits {
 
   using Scores = RowsOnM<kTileKeys>;
   using Sums = RowsOnM<kWidths.values>;
+  using Weights = uint4[kTileKeys / kStepDepth];
   using Queries = Slab<core::Packing::kRows>[core::ceil_div(kWidths.keys, kSlabColumns)];
   using Keys = Slab<kTileKeys>[core::ceil_div(kWidths.keys, kSlabColumns)];
   using Values = Slab<kTileKeys>[core::ceil_div(kWidths.values, kSlabColumns)];
