@@ -12,7 +12,8 @@
 //                                          rows' softmax states are in states_
 //   turn      score warps -> value warps   the next tile's scores are nearly all issued, so the value product will run
 //                                          beside their softmax instead of delaying them (if the mainloop takes turns)
-//   drained   value warps -> loaders       of the whole cluster: the stage can be loaded again
+//   drained   value warps -> loaders       of the whole cluster: the stage can be loaded again. Score warps arrive
+//                                          too if they read FP8 keys into registers
 //
 // Where value warps load, kQueriesRequestedBarrier holds back all key tiles but the first at the start, or the queries
 // would queue behind them. In a cluster nobody arrives on `drained` unless another load follows, so no block is
@@ -43,6 +44,12 @@ class HopperMla {
   static_assert(Mainloop::Tile::kKeys == kConfig.tile_keys);
 
   static constexpr int kLoadArrivals = Feed::template kArrivals<typename Mainloop::Tile>;
+
+  // Where threads read the keys themselves, each arrives on `drained`. One lane for each value warp would do, but
+  // compute-sanitizer does not follow a chain of barriers from a read to the bulk copy that replaces it.
+  static constexpr bool kEveryReaderDrains = !Mainloop::Tile::kIsOperand;
+  static constexpr int kDrainArrivals =
+      kEveryReaderDrains ? kValueThreads + kWarpgroupSize : kValueWarps * kConfig.cluster;
 
   static constexpr int kBlockThreads = kConfig.warps() * kWarpSize;
 
@@ -83,7 +90,7 @@ class HopperMla {
         stage.loaded.init(kLoadArrivals);
         stage.weighed.init(kWarpgroupSize);
         stage.turn.init(kWarpgroupSize);
-        stage.drained.init(kValueWarps * kConfig.cluster);
+        stage.drained.init(kDrainArrivals);
       }
       cutlass::arch::fence_barrier_init();
     }
@@ -244,6 +251,7 @@ class HopperMla {
     }
     cutlass::arch::fence_view_async_shared();
     if (is_due) barriers_[stage].weighed.arrive();
+    if (kEveryReaderDrains && is_due) barriers_[stage].drained.arrive();
   }
 
   __device__ __forceinline__ void load_keys(Feed& feed) {
@@ -317,6 +325,7 @@ class HopperMla {
   }
 
   __device__ __forceinline__ static void release(Barriers& barriers) {
+    if constexpr (kEveryReaderDrains) return barriers.drained.arrive();
     __syncwarp();
     if (cute::elect_one_sync()) {
       if constexpr (kConfig.cluster == 1) {
