@@ -3,8 +3,8 @@
 
 #include <array>
 #include <cstddef>
-#include <limits>
 
+#include "core/attention.h"
 #include "cpu/isa/vector.h"
 #include "cpu/simd/softmax.h"
 #include "cpu/simd/transpose.h"
@@ -90,9 +90,8 @@ inline void mask(const RowBlock& block, const KeyTile& tile, const VisibleRanges
   change_logits(block, tile, Hide{visible});
 }
 
-// Frameworks hide keys with the lowest finite number, which has to stay finite in base 2.
 inline void add_in_base_two(float* logits, Floats bias) {
-  const Floats lowest = splat(std::numeric_limits<float>::lowest() / 1.5F);
+  const Floats lowest = splat(core::LogitChanges::kLowestBias);
   const Floats floor = bias == -core::kInf ? bias : lowest;
   store(logits, multiply_add(bias < floor ? floor : bias, splat(core::kLog2E), load(logits)));
 }

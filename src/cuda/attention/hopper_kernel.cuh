@@ -10,8 +10,9 @@
 //   drained   multipliers -> loaders      the stage can be loaded again
 //   queries   a warpgroup -> itself       its next job's queries have arrived. It asks for them after a job's last
 //                                         scores, once its warps have met at their named barrier
-//   turn      a warpgroup -> the next     a named barrier: it has issued its products, so that theirs run beside its
-//                                         softmax (in multiply_in_rounds)
+//   turn      a warpgroup -> the next     a named barrier that keeps them out of step, so that one's products run
+//   beside
+//                                         another's softmax
 #pragma once
 
 #include <bit>
@@ -196,7 +197,6 @@ class HopperAttention {
   // used.
   __device__ __forceinline__ void multiply_in_rounds(const AttentionParams& params, int warp) {
     const int warpgroup = warpgroup_of(warp);
-    if (warpgroup == kConfig.warpgroups - 1) pass_turn(warpgroup);
     Sums sums = {};
     Weights weights = {};
     Softmax states;
@@ -267,6 +267,7 @@ class HopperAttention {
       do {
         Scores scores;
         key_barriers_[stage.index].loaded.wait(stage.phase);
+        await_turn(warpgroup);
         multiply_keys(queries_[warpgroup], keys_[stage.index], scores);
         await_batches(scores.values);
         leave_keys(params, stage, n, columns.end - column <= Traits::kTileKeys, warp);
@@ -274,6 +275,7 @@ class HopperAttention {
         Weights weights;
         const TileSoftmax<Traits> softmax(params, job(n), column);
         softmax.screen(scores, warp_uniform(job(n).unmasked));
+        pass_turn(warpgroup);
         softmax.weigh_carefully(scores, states, weights, sums, column == columns.begin);
 
         value_barriers_[stage.index].loaded.wait(stage.phase);
@@ -291,6 +293,7 @@ class HopperAttention {
     const int warp = warp_index();
     if (!exists(job(0))) return;
     request_queries(params, job(0), warp);
+    if (warpgroup_of(warp) == kConfig.warpgroups - 1) pass_turn(kConfig.warpgroups - 1);
     if constexpr (Traits::kHasShortJobs) {
       multiply_in_steps(params, warp);
     } else {

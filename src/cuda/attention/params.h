@@ -47,7 +47,7 @@ constexpr AttentionConfig config_of(Family family, int width_index) {
   using Row = std::array<AttentionConfig, kHeadWidths.size()>;
   constexpr Row kFull{
       {{3, 96, 6, 152, 56}, {2, 128, 3, 232, 40}, {2, 128, 3, 232, 40}, {2, 128, 2, 232, 40}, {2, 80, 2, 232, 40}}};
-  constexpr Row kWindow{{{3, 160, 4, 152, 56}}};
+  constexpr Row kWindow{{{3, 160, 3, 152, 56}}};
   constexpr Row kGeneral{
       {{2, 128, 4, 216, 72}, {2, 96, 4, 216, 72}, {2, 96, 4, 216, 72}, {2, 64, 4, 216, 72}, {2, 32, 4, 224, 56}}};
   // These take three quarters of the registers, which leaves room for a block of the merge kernel.

@@ -13,7 +13,6 @@ using core::kBoxKeys;
 
 constexpr float kCyclesPerUs = 1700;
 constexpr float kBytesPerUs = 3e6F;
-constexpr float kJobUs = 0.6F;
 constexpr float kMergeUs = 2.5F;
 constexpr float kPartialByteUs = 5e-7F;  // for a partial result to be written, and read again
 // What a section's keys and values may take of L2, whose two halves each keep a copy of what their processors read.
@@ -56,13 +55,19 @@ bool AttentionPlan::is_worth_splitting() const {
   return static_cast<float>(most_keys(most_queries_)) * key_us() > kMergeUs;
 }
 
+// What a job costs beyond its tiles: the first tile's maximum, the masks and the results.
+float AttentionPlan::overhead_us() const {
+  if (family_ == Family::kDecode) return 1.5F;
+  return family_ == Family::kWindow ? 2.0F : 2.8F;
+}
+
 // A block's time for one key of a job. Beside other warpgroups, one's softmax is hidden unless the heads are narrow.
 float AttentionPlan::key_us() const {
-  constexpr float kSoftmaxCycles = 6;
+  const float softmax_cycles = family_ == Family::kWindow ? 7.6F : 6;
   const HeadWidths widths = kHeadWidths[width_index_];
   const float product_cycles = static_cast<float>(widths.keys + widths.values) / 30;
-  if (config_.warpgroups == 1) return (product_cycles / 2 + 1.5F * kSoftmaxCycles) / kCyclesPerUs;
-  return static_cast<float>(config_.warpgroups) * std::max(product_cycles, kSoftmaxCycles) / kCyclesPerUs;
+  if (config_.warpgroups == 1) return (product_cycles / 2 + 1.5F * softmax_cycles) / kCyclesPerUs;
+  return static_cast<float>(config_.warpgroups) * std::max(product_cycles, softmax_cycles) / kCyclesPerUs;
 }
 
 // Of the whole device's bandwidth, for one key of one head.
@@ -76,7 +81,7 @@ float AttentionPlan::estimated_us() const {
   const auto requests = static_cast<float>(problem_.batch);
   const float jobs = requests * static_cast<float>(packs()) * static_cast<float>(ceil_div(queries, job_tokens()));
   const auto job_us = [&](int keys) {
-    return kJobUs + static_cast<float>(ceil_div(keys, config_.tile_keys) * config_.tile_keys) * key_us();
+    return overhead_us() + static_cast<float>(ceil_div(keys, config_.tile_keys) * config_.tile_keys) * key_us();
   };
   const int longest = most_keys(std::min(queries, job_tokens()));
   const int capacity = problem_.page_table.capacity;
@@ -86,7 +91,8 @@ float AttentionPlan::estimated_us() const {
   const auto processors = static_cast<float>(processors_);
   if (family_ == Family::kDecode && is_worth_splitting()) {
     const auto blocks = static_cast<float>(std::max(processors_ / packs(), 1) * packs());
-    return kMergeUs + std::max(memory_us, kJobUs + jobs * job_us(typical) / blocks * std::ceil(blocks / processors));
+    return kMergeUs +
+           std::max(memory_us, overhead_us() + jobs * job_us(typical) / blocks * std::ceil(blocks / processors));
   }
   // Blocks share the bandwidth, so those of a last, partial wave run faster unless arithmetic limits them.
   return std::max({memory_us, job_us(longest), std::ceil(jobs / processors) * job_us(typical)});
@@ -139,7 +145,7 @@ core::Schedule AttentionPlan::schedule(bool splits_keys) const {
           .units = units,
           .unit_rows = unit_rows,
           .teams = splits_keys ? teams : std::min(teams, units),
-          .unit_cost = static_cast<int>(kJobUs / box_us),
+          .unit_cost = static_cast<int>(overhead_us() / box_us),
           .max_cost = INT32_MAX / units,
           .partial_cost = kPartialByteUs * partial_bytes / box_us,
           .slack = std::clamp(demand / 1.5F, 1.0F, 1.35F)};

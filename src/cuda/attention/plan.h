@@ -36,6 +36,7 @@ class AttentionPlan {
   int most_jobs() const { return problem_.batch * packs() * core::ceil_div(most_queries_, job_tokens()); }
   int most_keys(int queries) const;
   bool is_worth_splitting() const;
+  float overhead_us() const;
   float key_us() const;
   float memory_us_per_key() const;
   Partials partials(std::byte* workspace) const;

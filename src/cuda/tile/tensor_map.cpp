@@ -32,10 +32,11 @@ void encode_map(CUtensorMap& map, std::byte* data, int width, const std::array<M
     box[i + 1] = axes[i].box;
   }
   const std::array<cuuint32_t, 4> steps{1, 1, 1, 1};
-  const CUresult result =
-      encode_tiled(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, shape.size(), data, shape.data(), strides.data(), box.data(),
-                   steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-                   CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  // The next box of a wide row is wanted too.
+  const auto promotion = width > kBoxColumns ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_L2_128B;
+  const CUresult result = encode_tiled(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, shape.size(), data, shape.data(),
+                                       strides.data(), box.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
+                                       CU_TENSOR_MAP_SWIZZLE_128B, promotion, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (result != CUDA_SUCCESS) {
     throw Error(Error::Kind::kDevice, "cuTensorMapEncodeTiled failed with code " + std::to_string(result));
   }
