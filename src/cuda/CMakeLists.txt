@@ -31,6 +31,8 @@ add_library(
   tile/tensor_map.cpp)
 set_source_files_properties(${hopper_sources} attention/every_sink_mode.cu
                             PROPERTIES COMPILE_OPTIONS -gencode=arch=compute_90a,code=sm_90a)
+# ptxas may spill registers that a wgmma is still reading, so a spill here would be a wrong result.
+set_property(SOURCE ${attention_instances} APPEND PROPERTY COMPILE_OPTIONS -Xptxas=--warning-as-error)
 set_source_files_properties(attention/kernels.cpp
                             PROPERTIES COMPILE_DEFINITIONS "LATENTIA_SINK_MODES=${sink_mode_constants}")
 # These run on any GPU from Turing on.

@@ -46,7 +46,7 @@ class HopperMla {
   static constexpr int kLoadArrivals = Feed::template kArrivals<typename Mainloop::Tile>;
 
   // Where threads read the keys themselves, each arrives on `drained`. One lane for each value warp would do, but
-  // compute-sanitizer does not follow a chain of barriers from a read to the bulk copy that replaces it.
+  // compute-sanitizer then reports the other lanes' reads as racing with the next bulk copy.
   static constexpr bool kEveryReaderDrains = !Mainloop::Tile::kIsOperand;
   static constexpr int kDrainArrivals =
       kEveryReaderDrains ? kValueThreads + kWarpgroupSize : kValueWarps * kConfig.cluster;
