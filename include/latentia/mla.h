@@ -25,8 +25,6 @@ struct MlaInputs {
   const DLTensor* q_offsets = nullptr;   // optional [batch + 1]: where each request's packed queries start
 };
 
-using MlaPlan = Plan;
-
 struct MlaOptions {
   double scale = 0;  // required: it follows the model, not the width of the cache
   bool causal = true;

@@ -9,13 +9,10 @@ from latentia._mla import mla, plan_mla
 from latentia._operator import Plan
 from latentia._sparse_mla import plan_sparse_mla, sparse_mla
 
-MlaPlan = Plan
-
 __all__ = [
     "DeviceInfo",
     "KernelInfo",
     "LatentCache",
-    "MlaPlan",
     "Plan",
     "__version__",
     "append_kv",

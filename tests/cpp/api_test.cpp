@@ -98,7 +98,7 @@ TEST_F(Api, SinkLogitIsNotScaled) {
 }
 
 TEST_F(Api, PlanOutlivesTheLengths) {
-  const MlaPlan plan = plan_mla(inputs, {}, options);
+  const Plan plan = plan_mla(inputs, {}, options);
   options.plan = &plan;
   kv_lengths.values[0] = 5;
   mla(inputs, results, options);

@@ -73,7 +73,7 @@ TEST_P(SparseApi, RepeatsCountTwiceAndSlotsOutsideTheCacheAreSkipped) { expect_r
 TEST_P(SparseApi, PlanOutlivesTheCounts) {
   Array<std::int32_t> counts{{1}, 4};
   inputs.keys.counts = counts.view();
-  const MlaPlan plan = plan_sparse_mla(inputs, {}, options);
+  const Plan plan = plan_sparse_mla(inputs, {}, options);
   options.plan = &plan;
   expect_row(5, 3);
   counts.values[0] = 0;
