@@ -14,6 +14,7 @@ import latentia as lt
 DELAY_CYCLES = 20_000_000  # about 10 ms: far longer than the host takes to queue a call
 EVERY_SCHEDULE = {"unsplit": {"splits": 1}, "split": {"splits": 4}, "invariant": {"batch_invariant": True}}
 SCHEDULES = pytest.mark.parametrize("options", EVERY_SCHEDULE.values(), ids=EVERY_SCHEDULE)
+_KERNELS = lt.kernels()
 
 
 @dataclasses.dataclass
@@ -55,6 +56,12 @@ class Target:
         return result
 
 
+def kernels_of(operator, memory):
+    """The names of those that can run on this memory."""
+    wanted = (operator, "cuda" if memory.on_gpu else "cpu", True)
+    return [kernel.name for kernel in _KERNELS if (kernel.operator, kernel.backend, kernel.available) == wanted]
+
+
 class OperatorCall:
     """A case in a target's memory. `arguments` holds everything that the `operator` is given, by name.
 
@@ -67,6 +74,18 @@ class OperatorCall:
     def _prepare(self):
         self.plan = getattr(lt, f"plan_{self.operator}")(**self.arguments)
         self.arguments["workspace"] = self.memory.blank((self.plan.workspace_bytes,), np.uint8)
+
+    def move_to(self, kernel):
+        """Whether the kernel serves this call. If so it runs it from now on, with NaN in the results and workspace."""
+        before = self.arguments
+        self.arguments = before | {"kernel": kernel}
+        try:
+            self._prepare()
+        except NotImplementedError:
+            self.arguments = before
+            return False
+        self.fill_results(np.nan)
+        return True
 
     @property
     def _results(self):

@@ -29,13 +29,14 @@ pytest.register_assert_rewrite(
     "pools",
     "q8_calls",
     "quantised_cases",
+    "random_calls",
     "sparse_cases",
     "storage",
 )
 
 from attention_calls import AttentionTarget, has_twin_with_more_sinks  # noqa: E402
 from calls import Target  # noqa: E402
-from memory import NumpyMemory, TorchMemory  # noqa: E402
+from memory import Memory, NumpyMemory, TorchMemory  # noqa: E402
 from q8_calls import Q8Target  # noqa: E402
 from records import open_records  # noqa: E402
 
@@ -47,7 +48,14 @@ NO_GPU = "there is no GPU" if "cuda" in lt.backends() else "this build has no CU
 ON_GPU = [pytest.mark.gpu, pytest.mark.skipif(GPU is None, reason=NO_GPU)]
 
 
+def pytest_addoption(parser):
+    parser.addoption("--random-cases", type=int, default=150, help="how many cases test_random_calls.py draws")
+    parser.addoption("--random-seed", type=int, default=0, help="the seed of the first; the others count on from it")
+    parser.addoption("--unwritten", action="store_true", help="do not poison memory, so that initcheck can follow it")
+
+
 def pytest_configure(config):
+    Memory.poisons = not config.getoption("--unwritten")
     config.addinivalue_line("markers", "gpu: runs on a GPU")
     config.addinivalue_line("markers", "gigabytes: reserves about 9 GB, of which it touches little")
     config.addinivalue_line("markers", "sparse: tests lt.sparse_mla")

@@ -48,6 +48,7 @@ class Memory:
     """Hands out guarded tensors. Subclasses supply the few operations that differ between array libraries."""
 
     on_gpu = False
+    poisons = True
 
     def __init__(self):
         self._buffers = []
@@ -65,9 +66,10 @@ class Memory:
         span = last_element + 1 if math.prod(shape) else 1
         first = GUARD_BYTES // dtype.itemsize + shift
         buffer = self.uninitialised(((first + span) * dtype.itemsize + GUARD_BYTES,), np.uint8)
-        buffer[...] = POISON
-        self._buffers.append((buffer, self._view(buffer, f"i{dtype.itemsize}", shape, strides, first)))
-        return self._view(buffer, dtype, shape, strides, first)
+        if self.poisons:
+            buffer[...] = POISON
+            self._buffers.append((buffer, self.view(buffer, f"i{dtype.itemsize}", shape, strides, first)))
+        return self.view(buffer, dtype, shape, strides, first)
 
     def put(self, values, layout="packed", shift=0):
         if values is None:
@@ -118,7 +120,7 @@ class NumpyMemory(Memory):
     def _numbers(self, scalars):
         return scalars
 
-    def _view(self, buffer, dtype, shape, strides, first):
+    def view(self, buffer, dtype, shape, strides, first=0):
         size = np.dtype(dtype).itemsize
         return np.ndarray(shape, dtype, buffer, first * size, [stride * size for stride in strides])
 
@@ -158,5 +160,5 @@ class TorchMemory(Memory):
     def _from_numpy(self, values):
         return self.torch.from_numpy(bits(values)).view(self.dtype(values.dtype))
 
-    def _view(self, buffer, dtype, shape, strides, first):
+    def view(self, buffer, dtype, shape, strides, first=0):
         return buffer.view(self.dtype(dtype)).as_strided(shape, strides, first)

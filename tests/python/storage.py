@@ -57,6 +57,10 @@ class Storage:
     def has_integers(self):
         return self.format in ("int8", "int4")
 
+    @property
+    def is_uniform(self):
+        return self.has_integers or self.format == "fp8"
+
     def encode(self, rows, page_size):
         """The reference's encoding of rows that are latent values and then rotary ones."""
         latent, rope = np.split(rows, [self.widths[0]], axis=-1)
@@ -95,8 +99,10 @@ class Storage:
             return _pool(rows, dtype, slots, pages, self.page_size, garbage)
 
         latent = keys.codes
-        if self.format in (None, "fp8_640") and self.scale is None:
+        if self.is_uniform or (self.format in (None, "fp8_640") and self.scale is None):
             latent = latent * scales.repeat(self.widths[0] // self.groups, axis=1)
+        if self.is_uniform:
+            return self.scatter(np.concatenate([latent, keys.rope], axis=1), slots, pages, self.page_size, garbage)
         if self.format is None:
             return reference.Cache(pool(np.concatenate([latent, keys.rope], axis=1), self.dtype).view(self.dtype))
 
@@ -180,7 +186,7 @@ FP8_VARIANTS = [
 ]
 VARIANTS = [PLAIN_BF16, PLAIN_FP16, *FP8_VARIANTS]
 
-# These have no `Storage.cache`: their keys come from `encode`.
+# These choose their own codes and scales, so `Storage.cache` keeps only the values of its keys.
 FP8 = Storage("fp8", "fp8", scale="number")
 INT8 = Storage("int8", "int8", padded=True)
 INT4 = Storage("int4", "int4", padded=True)

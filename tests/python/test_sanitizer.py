@@ -1,21 +1,53 @@
-"""Small cases that together reach every path of every kernel. To run them under a checker:
+"""Small cases that together reach every path of every kernel. docs/testing.md says how to run them under a checker."""
 
-PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool memcheck python -m pytest -m "sanitizer and gpu"
-"""
-
+import attention_cases
 import numpy as np
 import pytest
+import q8_cases
 import sparse_cases
+from attention_calls import AttentionTarget
+from calls import Target, kernels_of
 from cases import random_case
-from memory import FP16, FP32, assert_same_bits
+from memory import BF16, FP16, FP32, assert_same_bits
 from pools import Fp8Pool
+from q8_calls import Q8Target
 from sparse_cases import Draw, Ragged
-from storage import FORMATS, FP8_656, FP8_FORMATS, each
+from storage import FORMATS, FP8_656, FP8_FORMATS, PLAIN_BF16, PLAIN_FP16, each
 
 import latentia as lt
 from latentia import reference
 
 pytestmark = pytest.mark.sanitizer
+
+
+def small_calls(operator, memory):
+    """One in each 16-bit type, since some kernels take only one."""
+    for dtype, storage in [(FP16, PLAIN_FP16), (BF16, PLAIN_BF16)]:
+        if operator == "q8_matmul":
+            case = q8_cases.random_case(7, 40, 96, dtype)
+            yield from ((case, Q8Target(None, memory, form).call(case)) for form in (None, "int8"))
+        elif operator == "attention":
+            case = attention_cases.random_case((70, 30), (1, 30), dtype=dtype)
+            yield case, AttentionTarget(None, memory).call(case)
+        else:
+            is_dense = operator == "mla"
+            case = (
+                random_case((70,), 3, dtype=dtype) if is_dense else sparse_cases.random_case(storage, (1,), 3, Draw(70))
+            )
+            yield case, Target(None, memory).call(case)
+
+
+@pytest.mark.parametrize("operator", sorted({kernel.operator for kernel in lt.kernels()}))
+def test_every_listed_kernel_is_reached(memory, operator):
+    """The other tests skip a kernel that refuses their case, which could leave a new one unchecked."""
+    unreached = kernels_of(operator, memory)
+    for case, call in small_calls(operator, memory):
+        for kernel in [*unreached]:
+            if call.move_to(kernel):
+                call.launch()
+                call.check_result(case)
+                unreached.remove(kernel)
+    assert not unreached
 
 
 def test_full_and_partial_tiles_unsplit(target):

@@ -1,11 +1,8 @@
 """`lt.sparse_mla` on random values, over every way to store keys and every size and layout of its tensors."""
 
-import hypothesis
 import numpy as np
 import pytest
 from calls import EVERY_SCHEDULE, SCHEDULES
-from draws import CALLS, SETTINGS
-from hypothesis import strategies as st
 from memory import BF16, FP16, FP32, assert_same_bits
 from sparse_cases import Draw, Ragged, random_case
 from storage import FORMATS, FP8_584, FP8_640_BLOCKS, FP8_656, FP8_FORMATS, PLAIN_BF16, PLAIN_FP16, VARIANTS, each
@@ -135,39 +132,3 @@ def test_cpu_takes_any_query_over_fp8(cpu_target, storage, dtype):
 def test_cpu_takes_any_plain_width(cpu_target, widths, dtype):
     storage = PLAIN_BF16.but(dtype=dtype, widths=widths, groups=1)
     cpu_target.check(random_case(storage, (3,), 19, Draw(150), Draw(5)), splits=2)
-
-
-LISTS = st.builds(
-    Draw,
-    top_k=st.integers(0, 300) | st.sampled_from([64, 128, 512]),
-    counts=st.sampled_from([None, "tokens", "requests"]),
-    paged=st.booleans(),
-    page_size=st.none() | st.integers(1, 100),
-    skipped=st.sampled_from([0, 0.1, 0.9]),
-)
-RAGGED = st.builds(
-    lambda first, last: Ragged((*first, last)), st.lists(st.integers(0, 3), max_size=3), st.integers(1, 3)
-)
-OPTIONS = st.fixed_dictionaries({"sinks": st.sampled_from([None, FP32, BF16]), "lse_includes_sink": st.booleans()})
-
-
-@pytest.mark.parametrize("seed", range(5))
-def test_random_calls_match_the_reference(target, seed):
-    @hypothesis.seed(seed)
-    @SETTINGS
-    @hypothesis.given(
-        storage=st.sampled_from([*FORMATS, *VARIANTS]),
-        tokens=st.tuples(st.integers(1, 3), st.integers(1, 3)) | RAGGED,
-        heads=st.integers(1, 40) | st.sampled_from([64, 65, 128]),
-        lists=st.lists(LISTS, min_size=1, max_size=2),
-        options=OPTIONS,
-        call=CALLS,
-        max_logits=st.sampled_from([None, True]),
-    )
-    def check(storage, tokens, heads, lists, options, call, max_logits):
-        if storage.dtype not in target.dtypes:
-            storage = PLAIN_BF16 if BF16 in target.dtypes else PLAIN_FP16
-        target.check(random_case(storage, tokens, heads, *lists, **options), max_logits=max_logits, **call)
-        target.memory.release()
-
-    check()
