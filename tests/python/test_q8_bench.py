@@ -90,7 +90,7 @@ def test_the_table_gives_shares_of_the_peaks_and_both_ratios(capsys):
 
 
 def test_activations_option_changes_the_line(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr("latentia.cli.bench.open_machine", lambda _: UntimedCpu())
+    monkeypatch.setattr("latentia.cli.bench.open_machine", lambda *_: UntimedCpu())
     (tmp_path / "cases.jsonl").write_text(json.dumps(LINE))
     options = "--device=cpu", "--no-peers", "--json", "--activations=int8"
     assert main(["bench", "--cases", str(tmp_path / "cases.jsonl"), *options]) == 0

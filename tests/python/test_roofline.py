@@ -7,7 +7,7 @@ from xml.etree import ElementTree
 import pytest
 
 import latentia as lt
-from latentia.bench.machines import Cpu, Timing
+from latentia.bench.machines import Cpu, Pace, Timing
 from latentia.bench.shapes import MlaShape, SparsePrefillShape
 from latentia.cli import main, roofline
 from latentia.roofline import probes
@@ -27,7 +27,9 @@ LINES = [
 @pytest.fixture
 def run(tmp_path, capsys, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(Cpu, "SAMPLE_SECONDS", 0.001)
+    monkeypatch.setattr(
+        "latentia.cli.roofline.open_machine", lambda cpu: Cpu(cpu.name, cpu.processors, Pace(0, 3, 0.001))
+    )
     (tmp_path / "cases.jsonl").write_text("\n".join(map(json.dumps, LINES)))
     return lambda *options: (main(["roofline", "--cases", "cases.jsonl", *options]), *capsys.readouterr())
 

@@ -8,12 +8,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from latentia.bench.copy_shapes import COPY_SHAPE_OF_OP, CopyShape
 from latentia.bench.shapes import DTYPES, SHAPE_OF_OP, TOKEN_BYTES, AttentionShape, CaseError, CaseShape
 
 GPU_CASES = Path(__file__).parent / "data" / "h100.jsonl"
 CPU_CASES = GPU_CASES.with_name("cpu.jsonl")
 RECORDED_DEVICE = "NVIDIA H100 80GB HBM3"
 MAX_SIZE = 1 << 29  # the library's bound on lengths and windows
+
+AnyShape = CaseShape | CopyShape
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,8 @@ class Result:
     foreign_us: float | None = None
     host_us: float | None = None
     host_planned_us: float | None = None
+    bound: str | None = None  # the resource that sets the floor
+    of_allowed: float | None = None  # the time over twice the floor plus 6 us
 
 
 @dataclass(frozen=True)
@@ -44,7 +49,7 @@ class Case:
     line: dict[str, Any]  # as written, less the results of an earlier run
     group: str
     op: str
-    shape: CaseShape | None  # None for an operator that the library does not have
+    shape: AnyShape | None  # None for an operator that the library does not have
     recorded_us: dict[str, float]  # by peer, on RECORDED_DEVICE
 
     def to_json(self, result: Result) -> str:
@@ -121,11 +126,12 @@ _SHAPE_KEYS = {
     "activations": _one_of("float", "int8"),
     "experts": _whole(0),
     "own_inputs": _FLAG,
+    "kv_heads": _whole(1),
+    "kv_dtype": _one_of("same", "e4m3"),
+    "parts": _whole(1),
 }
 _ATTENTION_KEYS = _SHAPE_KEYS | {
-    "kv_heads": _whole(1),
     "page_size": _whole(0),
-    "kv_dtype": _one_of("same", "e4m3"),
     "causal": _FLAG,
     "sink_tokens": _whole(0),
     "sink_logits": _FLAG,
@@ -146,7 +152,7 @@ def _check(given: dict[str, Any], rules: dict[str, _Rule], required: tuple[str, 
             raise CaseError(f'"{key}" is {json.dumps(given[key])}, but must be {rule.wanted}')
 
 
-def _parse_shape(kind: type[CaseShape], given: dict[str, Any]) -> CaseShape:
+def _parse_shape(kind: type[AnyShape], given: dict[str, Any]) -> AnyShape:
     fields = dataclasses.fields(kind)
     every_rule = _ATTENTION_KEYS if issubclass(kind, AttentionShape) else _SHAPE_KEYS
     rules = {field.name: every_rule[field.name] for field in fields}
@@ -181,7 +187,8 @@ def parse_case(text: str) -> Case:
     recorded_us = dict(given.get("measured_us", {}))
     if "peer_us" in given:
         recorded_us[given.get("peer", "peer")] = given["peer_us"]
-    shape = _parse_shape(SHAPE_OF_OP[given["op"]], given) if given["op"] in SHAPE_OF_OP else None
+    kind = SHAPE_OF_OP.get(given["op"]) or COPY_SHAPE_OF_OP.get(given["op"])
+    shape = _parse_shape(kind, given) if kind else None
     return Case(line, given.get("group", "ungrouped"), given["op"], shape, recorded_us)
 
 

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 import latentia as lt
 from latentia import reference
+from latentia.bench.copy_shapes import AppendShape
 from latentia.bench.machines import Machine, Tensor
 from latentia.bench.shapes import DenseShape, MlaShape
 from latentia.bench.workload import LatentWorkload, buffer_sets, sampled
@@ -26,6 +27,18 @@ def shuffled_page_table(shape: DenseShape) -> NDArray[np.int32]:
     table = np.zeros(used.shape, np.int32)
     table[used] = np.random.default_rng(0).permutation(np.count_nonzero(used))
     return table
+
+
+def empty_cache(shape: MlaShape | AppendShape, pages: int, like: Tensor, machine: Machine) -> lt.LatentCache:
+    return lt.LatentCache.empty(
+        pages,
+        shape.page_size,
+        None if shape.cache == "plain" else shape.cache,
+        like=like,
+        latent_dim=shape.latent_dim,
+        rope_dim=shape.rope_dim,
+        scale=machine.upload(np.array([E4M3_SCALE], np.float32)) if shape.cache in ("fp8", "fp8_640") else None,
+    )
 
 
 class DenseWorkload(LatentWorkload):
@@ -104,13 +117,8 @@ class QuantisedDenseWorkload(DenseWorkload):
         return super().query_arguments() | {"q_scale": self._query_scale()}
 
     def _new_cache(self) -> lt.LatentCache:
-        shape = self.shape
-        scale = self.machine.upload(np.array([E4M3_SCALE], np.float32)) if shape.cache in ("fp8", "fp8_640") else None
-        widths: dict[str, Any] = {"latent_dim": shape.latent_dim, "rope_dim": shape.rope_dim}
-        cache = lt.LatentCache.empty(
-            len(self.pages), shape.page_size, shape.cache, like=self.pages, scale=scale, **widths
-        )
-        rows = self.pages.reshape(-1, shape.width)
+        cache = empty_cache(self.shape, len(self.pages), self.pages, self.machine)
+        rows = self.pages.reshape(-1, self.shape.width)
         cache.append(*self.split(rows), self.machine.upload(np.arange(len(rows))))
         return cache
 

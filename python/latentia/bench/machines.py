@@ -1,6 +1,7 @@
 """The CPU and the GPU as the benchmark uses them: making arrays, and timing calls that each have their own buffers."""
 
 import dataclasses
+import functools
 import itertools
 import math
 import statistics
@@ -19,8 +20,16 @@ from latentia.bench.shapes import DTYPES
 Tensor = Any  # a NumPy array on the CPU, a PyTorch tensor on a GPU
 Call = Callable[[], Any]
 
-REST_SECONDS = 0.1
-ROUNDS = 9
+
+@dataclass(frozen=True)
+class Pace:
+    rest_seconds: float
+    rounds: int
+    cpu_sample_seconds: float
+
+
+CAREFUL = Pace(rest_seconds=0.1, rounds=9, cpu_sample_seconds=0.05)  # waking another library's threads does not count
+QUICK = Pace(rest_seconds=0, rounds=3, cpu_sample_seconds=0.01)
 
 
 @dataclass(frozen=True)
@@ -36,6 +45,7 @@ class Machine(Protocol):
     def normal(self, shape: tuple[int, ...], dtype: str) -> Tensor: ...
     def e4m3_codes(self, values: Tensor) -> Tensor: ...
     def nans(self, shape: tuple[int, ...], dtype: str) -> Tensor: ...
+    def empty_bytes(self, count: int) -> Tensor: ...
     def indices(self, shape: tuple[int, ...], end: int) -> Tensor: ...
     def copy(self, tensor: Tensor) -> Tensor: ...
     def upload(self, array: NDArray[Any]) -> Tensor: ...
@@ -55,12 +65,12 @@ class Machine(Protocol):
 
 
 class Cpu:
-    SAMPLE_SECONDS = 0.05  # long enough that waking another library's threads does not count
     ROUND_SECONDS = 0.005
     LEAST_CORE_SHARE = 0.8  # on an idle machine the calling thread computes or spins nearly all the time
 
-    def __init__(self, name: str, threads: int) -> None:
+    def __init__(self, name: str, threads: int, pace: Pace = CAREFUL) -> None:
         self.name = name
+        self._pace = pace
         self.threads = threads
         self._random = np.random.default_rng(0)
         self._turns = itertools.count()
@@ -73,6 +83,9 @@ class Cpu:
 
     def nans(self, shape: tuple[int, ...], dtype: str) -> Tensor:
         return np.full(shape, math.nan, DTYPES[dtype])
+
+    def empty_bytes(self, count: int) -> Tensor:
+        return np.empty(count, np.uint8)
 
     def indices(self, shape: tuple[int, ...], end: int) -> Tensor:
         return self._random.integers(end, size=shape, dtype=np.int32)
@@ -89,9 +102,10 @@ class Cpu:
     def time(self, contenders: Sequence[Sequence[Call]]) -> list[Timing]:
         """Contenders take turns, so that a drifting clock or a busy neighbour affects them alike."""
         turns = [itertools.cycle(enumerate(calls)) for calls in contenders]
-        time.sleep(REST_SECONDS)
+        time.sleep(self._pace.rest_seconds)
         start, running_start = time.perf_counter(), time.thread_time()
-        rounds = [[self._sample(calls, self.SAMPLE_SECONDS) for calls in turns] for _ in range(ROUNDS)]
+        seconds = self._pace.cpu_sample_seconds
+        rounds = [[self._sample(calls, seconds) for calls in turns] for _ in range(self._pace.rounds)]
         if time.thread_time() - running_start < self.LEAST_CORE_SHARE * (time.perf_counter() - start):
             warnings.warn("the timed threads had to wait for cores, so times and ratios are unreliable", stacklevel=1)
         return [
@@ -128,7 +142,7 @@ class _Graph:
 class Gpu:
     EAGER_BURST = 32  # far fewer launches than the driver queues, so that the host never waits for the GPU
 
-    def __init__(self, name: str, index: int) -> None:
+    def __init__(self, name: str, index: int, pace: Pace = CAREFUL) -> None:
         import torch  # optional, and slow to import
 
         if not torch.cuda.is_available():
@@ -136,6 +150,7 @@ class Gpu:
         torch.cuda.set_device(index)
         torch.manual_seed(0)
         self.name = name
+        self._pace = pace
         self._torch: Any = torch
         self._device = torch.device("cuda", index)
         self._dtypes = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
@@ -148,6 +163,9 @@ class Gpu:
 
     def nans(self, shape: tuple[int, ...], dtype: str) -> Tensor:
         return self._torch.full(shape, math.nan, dtype=self._dtypes[dtype], device=self._device)
+
+    def empty_bytes(self, count: int) -> Tensor:
+        return self._torch.empty(count, dtype=self._torch.uint8, device=self._device)
 
     def indices(self, shape: tuple[int, ...], end: int) -> Tensor:
         return self._torch.randint(end, shape, dtype=self._torch.int32, device=self._device)
@@ -169,10 +187,18 @@ class Gpu:
     def prepare(self, calls: Sequence[Call]) -> _Graph:
         cuda = self._torch.cuda
         graph = cuda.CUDAGraph()
-        with cuda.graph(graph):
-            results = [call() for call in calls]
+        with cuda.stream(self._capture_stream):  # cuda.graph would also hand all cached memory back, which is slow
+            graph.capture_begin()
+            try:
+                results = [call() for call in calls]
+            finally:
+                graph.capture_end()
         graph.replay()  # the first replay uploads the graph
         return _Graph(graph, len(calls), results[-1])
+
+    @functools.cached_property
+    def _capture_stream(self) -> Any:
+        return self._torch.cuda.Stream()
 
     def time_round(self, prepared: Sequence[_Graph]) -> list[float]:
         prepared[-1].captured.replay()  # keeps the GPU busy while the first sample is queued
@@ -190,10 +216,13 @@ class Gpu:
         return [1e3 * start.elapsed_time(end) / graph.calls for graph, (start, end) in spans]
 
     def _time_graph(self, calls: Sequence[Call]) -> Timing:
+        if self._pace.rest_seconds:
+            self._torch.cuda.empty_cache()  # a peer allocates during the capture, when nothing can be handed back
         graph = self.prepare(calls)
-        self._torch.cuda.synchronize()
-        time.sleep(REST_SECONDS)
-        return Timing(statistics.median(self._replay([graph] * ROUNDS)), len(calls) - 1, graph.last_result)
+        if self._pace.rest_seconds:
+            self._torch.cuda.synchronize()
+            time.sleep(self._pace.rest_seconds)
+        return Timing(statistics.median(self._replay([graph] * self._pace.rounds)), len(calls) - 1, graph.last_result)
 
     def time_after_foreign_kernel(self, calls: Sequence[Call]) -> tuple[float, float]:
         """What a call adds when a small PyTorch kernel keeps it apart from the next, and that kernel's own time."""
@@ -210,7 +239,7 @@ class Gpu:
     def time_host(self, call: Call) -> float:
         """The time that an eager call takes to return."""
         bursts = []
-        for _ in range(ROUNDS):
+        for _ in range(self._pace.rounds):
             start = time.perf_counter()
             for _ in range(self.EAGER_BURST):
                 call()

@@ -9,18 +9,13 @@ import latentia as lt
 from latentia import reference
 from latentia.bench.machines import Machine, Tensor
 from latentia.bench.shapes import Q8Shape
-from latentia.bench.workload import Workload, buffer_sets, require_right
+from latentia.bench.workload import Workload, buffer_sets, require_right, scattered
 
 DISTINCT_ROWS = 1021  # drawing every weight of a mixture of experts would take minutes on a CPU
 CHECKED_ROWS = 96
 CHECKED_TOKENS = 8
 CHECKED_ROUTED_TOKENS = 3
 PEER_ROUNDING = 2.0**-6  # covers a peer that rounds activations to 8 bits in its own way
-
-
-def _spread(size: int, count: int) -> np.ndarray[Any, Any]:
-    """The first and the last, and others at no regular step."""
-    return np.unique([0, size - 1, *np.random.default_rng(0).integers(size, size=count - 2)])
 
 
 class Q8Workload(Workload):
@@ -35,8 +30,8 @@ class Q8Workload(Workload):
         distinct = lt.Q8Matrix.quantize(machine.normal((DISTINCT_ROWS, shape.cols), "bf16")).to_blocks()
         self.blocks = distinct[machine.indices((*matrices, shape.rows), DISTINCT_ROWS)]
         self._matrices: dict[int, lt.Q8Matrix] = {}
-        self._tokens = _spread(shape.tokens, CHECKED_ROUTED_TOKENS if shape.experts else CHECKED_TOKENS)
-        self._rows = machine.upload(_spread(shape.rows, CHECKED_ROWS))
+        self._tokens = scattered(shape.tokens, CHECKED_ROUTED_TOKENS if shape.experts else CHECKED_TOKENS)
+        self._rows = machine.upload(scattered(shape.rows, CHECKED_ROWS))
 
     def expert_ids(self, buffer_set: int) -> np.ndarray[Any, Any]:
         shape = self.shape

@@ -7,17 +7,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 import latentia as lt
 from latentia.bench.attention import AttentionWorkload
-from latentia.bench.cases import RECORDED_DEVICE, Case, Result
+from latentia.bench.cases import RECORDED_DEVICE, AnyShape, Case, Result
+from latentia.bench.copies import CopyWorkload, new_copy_workload
+from latentia.bench.copy_shapes import CopyShape
 from latentia.bench.dense import DenseWorkload, QuantisedDenseWorkload
 from latentia.bench.dual_path import DualPathWorkload
 from latentia.bench.machines import Call, Cpu, Gpu, Machine
 from latentia.bench.peers import Peer
 from latentia.bench.q8 import Q8Workload
-from latentia.bench.shapes import AttentionShape, CaseShape, DualPathShape, MlaShape, Q8Shape
+from latentia.bench.shapes import AttentionShape, DualPathShape, MlaShape, Q8Shape
 from latentia.bench.sparse import SparseWorkload
 from latentia.bench.workload import Contender, Workload, WrongResultError
 
@@ -36,6 +36,7 @@ class Options:
     foreign_kernel: bool = False
     host_time: bool = False
     variants: bool = False
+    check: bool = True
 
 
 class EngineCalls:
@@ -48,7 +49,8 @@ class EngineCalls:
             self._options["batch_invariant"] = options.batch_invariant
         self._operator = getattr(lt, work.shape.operator)
         self.plan = getattr(lt, f"plan_{work.shape.operator}")(**self._new_arguments(0))
-        self._workspace = work.machine.upload(np.empty(self.plan.workspace_bytes, np.uint8))
+        self.kernel: str = self.plan.kernel
+        self._workspace = work.machine.empty_bytes(self.plan.workspace_bytes)
 
     def new_call(self, buffer_set: int, *, planned: bool = True) -> functools.partial[Any]:
         """Makes a buffer set. A call that is not planned is given only `out`."""
@@ -61,7 +63,9 @@ class EngineCalls:
         return self._work.new_arguments(buffer_set) | self._options
 
 
-def new_workload(shape: CaseShape, machine: Machine) -> Workload:
+def new_workload(shape: AnyShape, machine: Machine) -> Workload:
+    if isinstance(shape, CopyShape):
+        return new_copy_workload(shape, machine)
     if isinstance(shape, Q8Shape):
         return Q8Workload(shape, machine)
     if isinstance(shape, DualPathShape):
@@ -101,15 +105,17 @@ def _finalists(work: Workload, peer: Peer, errors: dict[str, str]) -> list[Conte
 def _measure(work: Workload, peers: Sequence[Peer], options: Options) -> Result:
     machine = work.machine
     sets = range(work.sets)
-    ours = EngineCalls(work, options)
+    ours = work if isinstance(work, CopyWorkload) else EngineCalls(work, options)
     calls = list(map(ours.new_call, sets))
-    work.check_own(0, calls[0]())
+    first_result = calls[0]()
+    if options.check:
+        work.check_own(0, first_result)
 
     errors: dict[str, str] = {}
     rivals = [(peer.name, form) for peer in peers for form in _finalists(work, peer, errors)]
     timing, *rival_timings = machine.time([calls, *(list(map(form.new_call, sets)) for _, form in rivals)])
-    # Back-to-back calls overlap and share a workspace, unlike the first.
-    work.check_own(timing.last_set, timing.last_result)
+    if options.check:  # back-to-back calls overlap and share a workspace, unlike the first
+        work.check_own(timing.last_set, timing.last_result)
     slowest_first = sorted(zip(rivals, rival_timings, strict=True), key=lambda pair: -pair[1].us)
     fastest = {peer: (form.form, rival.us) for (peer, form), rival in slowest_first}
 
@@ -121,7 +127,7 @@ def _measure(work: Workload, peers: Sequence[Peer], options: Options) -> Result:
         extras["host_planned_us"] = machine.time_host(calls[0])
     return Result(
         us=round(timing.us, 2),
-        kernel=ours.plan.kernel,
+        kernel=ours.kernel,
         device=machine.name,
         live_us={peer: round(us, 2) for peer, (_, us) in fastest.items()} or None,
         live_forms={peer: form for peer, (form, _) in fastest.items()} or None,
@@ -141,7 +147,7 @@ def q8_variants(shape: Q8Shape) -> dict[str, Q8Shape]:
     return {name: variant for name, variant in variants.items() if variant != shape}
 
 
-def _with_variants(shape: CaseShape, machine: Machine, result: Result) -> Result:
+def _with_variants(shape: AnyShape, machine: Machine, result: Result) -> Result:
     variants = {}
     for name, variant in q8_variants(shape).items() if isinstance(shape, Q8Shape) else ():
         timed = _measure(new_workload(variant, machine), [], Options())

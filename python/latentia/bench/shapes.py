@@ -23,6 +23,11 @@ class CaseError(ValueError):
     """A case file that cannot be used."""
 
 
+def latent_token_bytes(cache: str, width: int, dtype: str) -> int:
+    sizes = {"plain": width * DTYPES[dtype].itemsize, "fp8": width, "int8": width + 4, "int4": width // 2 + 4}
+    return (sizes | TOKEN_BYTES)[cache]
+
+
 class OperatorShape(ABC):
     operator: ClassVar[str]  # as `latentia.kernels` names it
     dtype: str  # of the activations and the output
@@ -213,13 +218,7 @@ class MlaShape(DenseShape, LatentShape):
 
     @property
     def token_bytes(self) -> int:
-        sizes = {
-            "plain": self.width * DTYPES[self.dtype].itemsize,
-            "fp8": self.width,
-            "int8": self.width + 4,
-            "int4": self.width // 2 + 4,
-        }
-        return (sizes | TOKEN_BYTES)[self.cache]
+        return latent_token_bytes(self.cache, self.width, self.dtype)
 
     def bytes_moved(self) -> int:
         query_values = self.batch * self.q_len * self.heads * self.width

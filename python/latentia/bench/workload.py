@@ -56,6 +56,11 @@ def sampled(key_counts: Sequence[int]) -> NDArray[np.int64]:
     return np.array(sorted(chosen), np.int64)
 
 
+def scattered(size: int, count: int) -> NDArray[np.int64]:
+    """The first and the last, and others at no regular step."""
+    return np.unique([0, size - 1, *np.random.default_rng(0).integers(size, size=count - 2)])
+
+
 class Workload(ABC):
     has_peers = True  # some peer's adapter may be able to read its inputs
 

@@ -19,6 +19,7 @@ from latentia.advisor.findings import Advice, Kernel, advise, gather_kernels
 from latentia.advisor.profiler import collection_options, facts_of, profile_case
 from latentia.advisor.text import print_advice, seconds
 from latentia.bench.cases import GPU_CASES, Case, parse_case, read_cases
+from latentia.bench.copy_shapes import CopyShape
 from latentia.bench.shapes import CaseError
 from latentia.cli.bench import UsageError, choose_device, choose_options
 from latentia.cli.catalog import add_catalog_options, open_catalog
@@ -145,6 +146,8 @@ def _kernels_and_facts(catalog: Catalog, arguments: argparse.Namespace) -> tuple
         case = _find_case(arguments.case, arguments.cases)
         if case.shape is None:
             raise UsageError(f"Latentia has no operator {case.op}")
+        if isinstance(case.shape, CopyShape):
+            raise UsageError(f"{case.op} only moves data, so `latentia roofline` says all there is to say of it")
         facts = facts_of(case.shape) | facts
         if not arguments.profile:
             return _profile(case, catalog, arguments), facts

@@ -1,7 +1,6 @@
 """Check the kernels against the reference, then time them beside other libraries."""
 
 import argparse
-import dataclasses
 import json
 import sys
 from collections.abc import Iterator, Sequence
@@ -11,13 +10,15 @@ from rich.progress import MofNCompleteColumn, Progress
 
 import latentia as lt
 from latentia.bench.cases import CPU_CASES, GPU_CASES, Case, Result, parse_case, read_cases
-from latentia.bench.machines import Cpu, Gpu, Machine
+from latentia.bench.draw import draw_cases
+from latentia.bench.machines import CAREFUL, QUICK, Cpu, Gpu, Machine, Pace
 from latentia.bench.peers import Peer, installed_peers
 from latentia.bench.runner import Options, run_case
 from latentia.bench.shapes import CaseError, Q8Shape
 from latentia.cli.info import describe, device_id
 from latentia.cli.report import label, print_report
 from latentia.cli.tables import new_console
+from latentia.roofline.floor import device_limits, with_floor
 
 
 class UsageError(Exception):
@@ -29,6 +30,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--cases", type=Path, metavar="FILE", help="one JSON object a line (default: the shipped list for the device)")
     add("--group", action="extend", nargs="+", metavar="NAME", help="run only these groups")
+    add("--draw", type=int, metavar="N", help="run N random cases that are not shipped, and rank them as --rank does")
+    add("--seed", type=int, default=0, help="of --draw (default: %(default)s)")
+    add(
+        "--rank",
+        action="store_true",
+        help="give each case its floor on this device, and put the furthest from it first",
+    )
+    add("--quick", action="store_true", help="time briefly, without the reference's check, peers or Q8_0 variants")
     add("--json", action="store_true", help="print each case's line back with its results, instead of a table")
     add("--device", help="cpu, cuda or cuda:N (default: the first GPU, else the CPU; OMP_NUM_THREADS sets its threads)")
     add("--kernel", metavar="NAME", help="force one of the kernels that `latentia info` lists")
@@ -54,12 +63,25 @@ def choose_device(wanted: str | None) -> lt.DeviceInfo:
 def choose_cases(path: Path | None, groups: list[str] | None, backend: str) -> list[Case]:
     if not groups:
         return read_cases(path or (CPU_CASES if backend == "cpu" else GPU_CASES))
-    cases = read_cases(path) if path else read_cases(GPU_CASES) + read_cases(CPU_CASES)
+    return _in_groups(read_cases(path) if path else read_cases(GPU_CASES) + read_cases(CPU_CASES), groups)
+
+
+def _in_groups(cases: list[Case], groups: list[str] | None) -> list[Case]:
+    if not groups:
+        return cases
     known = dict.fromkeys(case.group for case in cases)
     for group in groups:
         if group not in known:
             raise UsageError(f"--group {group}: the groups are {', '.join(known)}")
     return [case for case in cases if case.group in groups]
+
+
+def _drawn_cases(arguments: argparse.Namespace, backend: str) -> list[Case]:
+    if arguments.draw < 1:
+        raise UsageError(f"--draw {arguments.draw}: it must be at least 1")
+    if arguments.cases:
+        raise UsageError("--draw and --cases both say what to run; give one of them")
+    return _in_groups(draw_cases(arguments.draw, arguments.seed, backend), arguments.group)
 
 
 def choose_options(arguments: argparse.Namespace, backend: str) -> Options:
@@ -70,20 +92,23 @@ def choose_options(arguments: argparse.Namespace, backend: str) -> Options:
         raise UsageError(f"--splits {arguments.splits}: it must be at least 1")
     if backend == "cpu" and (arguments.foreign_kernel or arguments.host_time):
         raise UsageError("--foreign-kernel and --host-time need a GPU")
+    skips_variants = arguments.no_variants or arguments.quick or arguments.draw
     return Options(
         kernel=arguments.kernel,
         splits=arguments.splits,
         batch_invariant=arguments.batch_invariant,
         foreign_kernel=arguments.foreign_kernel,
         host_time=arguments.host_time,
+        variants=not (arguments.kernel or arguments.splits or arguments.activations or skips_variants),
+        check=not arguments.quick,
     )
 
 
-def open_machine(device: lt.DeviceInfo) -> Machine:
+def open_machine(device: lt.DeviceInfo, pace: Pace = CAREFUL) -> Machine:
     if device.backend == "cpu":
-        return Cpu(device.name, device.processors)
+        return Cpu(device.name, device.processors, pace)
     try:
-        return Gpu(device.name, device.index)
+        return Gpu(device.name, device.index, pace)
     except ImportError as error:
         raise UsageError(f"timing a GPU needs PyTorch with CUDA ({error}); install it, or use --device cpu") from None
 
@@ -123,22 +148,24 @@ def _with_activations(case: Case, activations: str | None) -> Case:
 def run(arguments: argparse.Namespace) -> int:
     try:
         device = choose_device(arguments.device)
-        cases = choose_cases(arguments.cases, arguments.group, device.backend)
+        if arguments.draw is None:
+            cases = choose_cases(arguments.cases, arguments.group, device.backend)
+        else:
+            cases = _drawn_cases(arguments, device.backend)
         options = choose_options(arguments, device.backend)
-        machine = open_machine(device)
-        peers = [] if arguments.no_peers else _load_peers(device.backend)
+        machine = open_machine(device, QUICK if arguments.quick else CAREFUL)
+        peers = [] if arguments.no_peers or arguments.quick else _load_peers(device.backend)
     except (UsageError, CaseError) as error:
         print(f"latentia bench: {error}", file=sys.stderr)
         return 2
 
     cases = [_with_activations(case, arguments.activations) for case in cases]
-    is_forced = arguments.kernel or arguments.splits or arguments.activations
-    options = dataclasses.replace(options, variants=not (is_forced or arguments.no_variants))
-    results = []
+    limits = device_limits(machine) if arguments.rank or arguments.draw else None
+    outcomes = []
     for case, result in zip(cases, run_cases(cases, machine, peers, options, quiet=arguments.json), strict=True):
-        results.append(result)
+        outcomes.append(with_floor(case, result, limits) if limits else (case, result))
         if arguments.json:
-            print(case.to_json(result), flush=True)
+            print(Case.to_json(*outcomes[-1]), flush=True)
     if not arguments.json:
-        print_report(describe(device), list(zip(cases, results, strict=True)))
-    return 1 if any(result.error is not None for result in results) else 0
+        print_report(describe(device), outcomes)
+    return 1 if any(result.error is not None for _, result in outcomes) else 0

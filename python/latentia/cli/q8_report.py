@@ -42,7 +42,7 @@ def _cells(shape: Q8Shape, kernel: str, us: float, case: Case, result: Result) -
 
 def q8_rows(outcomes: Sequence[tuple[Case, Result]]) -> Iterator[dict[str, str]]:
     for case, result in outcomes:
-        if not isinstance(case.shape, Q8Shape) or result.us is None:
+        if not isinstance(case.shape, Q8Shape) or result.us is None or result.bound:  # a ranking has floors
             continue
         yield _cells(case.shape, str(result.kernel), result.us, case, result)
         for name, timed in (result.variants or {}).items():

@@ -8,12 +8,14 @@ from collections.abc import Iterator, Sequence
 from rich.table import Table
 
 from latentia.bench.cases import RECORDED_DEVICE, Case, Result
+from latentia.bench.copy_shapes import CopyShape
 from latentia.bench.shapes import AttentionShape, DualPathShape, MixedShape, MlaShape, Q8Shape, SparsePrefillShape
 from latentia.cli import q8_report
 from latentia.cli.tables import new_console, new_table
 
 Outcomes = Sequence[tuple[Case, Result]]
 
+_NUMERIC = ("us", "GB/s", "TFLOPS", "Floor us", "Of allowed", "Peer us", "Ratio")
 _TIME_COLUMNS = {
     "After foreign us": "after_foreign_us",
     "Foreign us": "foreign_us",
@@ -48,6 +50,9 @@ def label(case: Case) -> str:
         return q8_report.q8_label(shape)
     if isinstance(shape, AttentionShape):
         return " ".join(_attention_words(shape))
+    if isinstance(shape, CopyShape):
+        given = (field.name for field in dataclasses.fields(shape) if getattr(shape, field.name) != field.default)
+        return " ".join([case.op, *(f"{name}={getattr(shape, name)}" for name in given)])
     if isinstance(shape, MlaShape | DualPathShape):
         keys = str(shape.kv_len)
     else:
@@ -71,6 +76,10 @@ def _cells(case: Case, result: Result) -> dict[str, str]:
         "GB/s": f"{case.shape.bytes_moved() / result.us / 1e3:.1f}",
         "TFLOPS": f"{case.shape.flops() / result.us / 1e6:.3g}",
     }
+    if result.of_allowed is not None:
+        cells["Floor us"] = f"{case.line['floor_us']:.1f}"
+        cells["Bound"] = str(result.bound)
+        cells["Of allowed"] = f"{result.of_allowed:.0%}"
     if result.ratio is not None:
         cells["Peer"] = f"{result.best_peer}{'*' if result.best_peer_source == 'recorded' else ''}"
         cells["Peer us"] = f"{result.best_peer_us:.1f}"
@@ -83,7 +92,7 @@ def _cells(case: Case, result: Result) -> dict[str, str]:
 def _case_table(rows: dict[str, list[dict[str, str]]]) -> Table:
     """From each group's rows, whose cells are under their headers."""
     headers = list(dict.fromkeys(name for members in rows.values() for cells in members for name in cells))
-    table = new_table(headers, numeric=("us", "GB/s", "TFLOPS", "Peer us", "Ratio", *_TIME_COLUMNS, *q8_report.NUMERIC))
+    table = new_table(headers, numeric=(*_NUMERIC, *_TIME_COLUMNS, *q8_report.NUMERIC))
     for group, members in rows.items():
         table.add_row(group, style="bold")
         for cells in members:
@@ -91,10 +100,19 @@ def _case_table(rows: dict[str, list[dict[str, str]]]) -> Table:
     return table
 
 
+def _totals(groups: dict[str, list[tuple[Case, Result]]]) -> dict[str, Outcomes]:
+    """The sets of cases that span several groups."""
+    every = [outcome for members in groups.values() for outcome in members if outcome[1].ratio]
+    q8 = [outcome for outcome in every if isinstance(outcome[0].shape, Q8Shape)]
+    attention = [outcome for outcome in every if not isinstance(outcome[0].shape, Q8Shape)]
+    totals: dict[str, Outcomes] = {"All attention": attention, "All Q8_0": q8} if attention and q8 else {}
+    return totals | {"All": every} if len({case.group for case, _ in every}) > 1 else totals
+
+
 def _group_table(groups: dict[str, list[tuple[Case, Result]]]) -> Table:
     numbers = ("Cases with a peer", "Geometric mean", "Lowest ratio")
     table = new_table(["Group", *numbers], numeric=numbers)
-    for group, outcomes in groups.items():
+    for group, outcomes in (*groups.items(), *_totals(groups).items()):
         if ratios := [result.best_peer_us / result.us for _, result in outcomes if result.best_peer_us and result.us]:
             table.add_row(group, str(len(ratios)), f"{statistics.geometric_mean(ratios):.2f}x", f"{min(ratios):.2f}x")
     return table
@@ -102,9 +120,11 @@ def _group_table(groups: dict[str, list[tuple[Case, Result]]]) -> Table:
 
 def _notes(outcomes: Outcomes) -> Iterator[str]:
     results = [result for _, result in outcomes]
+    if shares := [result.of_allowed for result in results if result.of_allowed is not None]:
+        yield f"{sum(share > 1 for share in shares)} of {len(shares)} cases take over twice their floor plus 6 us."
     if any(result.best_peer_source == "recorded" for result in results):
         yield f"* Recorded earlier on an {RECORDED_DEVICE}, not timed in this run."
-    if any(result.us and not result.best_peer for result in results):
+    if any(result.us and not result.best_peer and not result.bound for result in results):
         yield "A case without a ratio has no installed peer that serves it, and no recorded time for this device."
     for form, count in Counter(form for result in results for form in result.peer_errors or {}).items():
         yield f"Not timed in {count} of the cases, after failing the check: {form}. --json gives the cause."
@@ -121,7 +141,7 @@ def failure_notes(outcomes: Outcomes) -> Iterator[str]:
 
 def print_report(device: str, outcomes: Outcomes) -> None:
     groups = defaultdict(list)
-    for case, result in outcomes:
+    for case, result in sorted(outcomes, key=lambda outcome: -(outcome[1].of_allowed or 0)):
         if result.us is not None:
             groups[case.group].append((case, result))
     console = new_console()

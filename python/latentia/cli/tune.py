@@ -13,7 +13,8 @@ from typing import Any
 import latentia as lt
 from latentia import tuning
 from latentia.bench.cases import Case, read_cases
-from latentia.bench.shapes import DTYPES, CaseError
+from latentia.bench.copy_shapes import CopyShape
+from latentia.bench.shapes import DTYPES, CaseError, DualPathShape
 from latentia.bench.workload import WrongResultError
 from latentia.cli.bench import UsageError, choose_device, open_machine, with_progress
 from latentia.cli.info import describe
@@ -81,8 +82,8 @@ def _tune_case(case: Case, tuner: Tuner, records: RecordFile) -> Report:
     """Saves the case's record at once. A failure goes into its report, so that the cases after it still run."""
     if case.shape is None:
         return {"skipped": f"Latentia has no operator {case.op}"}
-    if case.shape.operator == "dual_path_mla":
-        return {"skipped": "dual_path_mla has no kernels of its own"}
+    if isinstance(case.shape, DualPathShape | CopyShape):
+        return {"skipped": f"{case.shape.operator} has no kernels of its own"}
     try:
         outcome = tuner.tune(case.shape)
     except NotImplementedError as refusal:

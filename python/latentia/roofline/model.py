@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from latentia.bench.shapes import CaseShape
+from latentia.bench.shapes import OperatorShape
 
 # The rates at which a kernel could do a case's arithmetic. A CPU widens what it cannot multiply.
 _RATES_FOR = {"bf16": ("16-bit", "fp32"), "fp16": ("16-bit", "fp32"), "int8": ("int8", "16-bit", "fp32")}
@@ -38,7 +38,7 @@ class Point:
     of_roof: float
 
 
-def place(shape: CaseShape, us: float, roofs: Roofs) -> Point:
+def place(shape: OperatorShape, us: float, roofs: Roofs) -> Point:
     flops, size = shape.flops(), shape.least_bytes()
     rate = roofs.rate_for(shape.arithmetic)
     seconds = {"memory": size / roofs.memory.per_second, rate: flops / roofs.rates[rate].per_second}

@@ -16,6 +16,8 @@ def draw(device: str, roofs: Roofs, groups: Mapping[str, Mapping[int, Point]]) -
     """Each group's points are keyed by their rows of the table, whose numbers label them."""
     figure = Figure(figsize=(11, 6.5), dpi=150, layout="constrained")
     axes = figure.add_subplot(xscale="log", yscale="log", title=device, xlabel="Operations a byte", ylabel="TFLOPS")
+    computing = {group: {row: at for row, at in points.items() if at.tflops} for group, points in groups.items()}
+    groups = {group: points for group, points in computing.items() if points}  # a copy has no place on these axes
     ridges = {name: roofs.ridge(name) for name in roofs.rates}
     intensities = [*ridges.values(), *(point.flops_per_byte for points in groups.values() for point in points.values())]
     left, right, last_ridge = min(intensities) / 2, max(intensities) * 2, max(ridges.values())

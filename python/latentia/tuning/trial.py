@@ -4,8 +4,6 @@ import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
 import latentia as lt
 from latentia.bench.machines import Call, Machine
 from latentia.bench.runner import EngineCalls, Options, new_workload
@@ -68,5 +66,5 @@ class Trial:
         forced = choice._asdict() | {"plan": None}
         needed = self._plan(**self._first_call.keywords | forced).workspace_bytes
         if len(self._workspace) < needed:
-            self._workspace = self._machine.upload(np.empty(needed, np.uint8))
+            self._workspace = self._machine.empty_bytes(needed)
         return forced | {"workspace": self._workspace}
