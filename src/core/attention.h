@@ -37,17 +37,6 @@ struct LogitChanges {
   }
 };
 
-// The last channels of every key, if they are stored once for all heads. The cache's keys then hold only the others,
-// though their width counts both.
-struct KeyTail {
-  Rows rows;              // by page and row of the page
-  int width = 0;          // 0 is none
-  Divisor sharing_pages;  // this many pages of the cache in a row have one page of these
-
-  LATENTIA_HD explicit operator bool() const { return width > 0; }
-  LATENTIA_HD std::byte* at(KeyPlace place) const { return rows.at(sharing_pages.quotient(place.page), place.row, 0); }
-};
-
 // Query head h reads KV head h / group(). Positions count from a request's first key, its left padding included.
 // batch * max_q_len * heads fits an int.
 struct AttentionProblem {
@@ -72,7 +61,6 @@ struct AttentionProblem {
   int tokens = 0;  // query tokens in the whole batch
   bool batch_invariant = false;
   bool must_split = false;  // the caller asked for several splits
-  KeyTail key_tail;
 
   LATENTIA_HD int group() const { return heads / cache.heads; }
 

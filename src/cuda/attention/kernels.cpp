@@ -69,15 +69,7 @@ bool suits_window(const AttentionProblem& problem) {
   return width_index_of(problem.cache) < width_count(Family::kWindow) && !has_rare_options(problem);
 }
 
-bool serves_tail(Way way, const AttentionProblem& problem) {
-  const core::KeyTail& tail = problem.key_tail;
-  const int width = kHeadWidths[width_index_of(problem.cache)].keys;
-  return (way == Way::kPrefill || way == Way::kDecode) && !problem.cache.is_fp8 && width >= kNarrowestWithTail &&
-         problem.cache.keys.width - tail.width == width - kBoxColumns && tail.rows.is_aligned(kChunkBytes);
-}
-
 std::string way_refusal(Way way, const AttentionProblem& problem, const core::Device& device) {
-  if (problem.key_tail && !serves_tail(way, problem)) return "it cannot read these keys' shared channels";
   if (is_mma(way)) return mma_attention::refusal(problem, device);
   if (way == Way::kWindow && !suits_window(problem)) {
     return "it takes k and v up to 64 wide and not e4m3, without softcap, alibi_slopes, bias or dropout";

@@ -23,8 +23,6 @@ struct HeadWidths {
 inline constexpr std::array kHeadWidths{HeadWidths{64, 64}, HeadWidths{96, 96}, HeadWidths{128, 128},
                                         HeadWidths{192, 128}, HeadWidths{256, 256}};
 
-inline constexpr int kNarrowestWithTail = 192;  // of the instances' keys
-
 enum class Family : std::uint8_t {
   kFull,     // whole jobs from a queue
   kWindow,   // the same, shaped for jobs of a tile or two; for the first widths only
@@ -78,7 +76,7 @@ struct JobOrder {
 struct AttentionParams {
   CUtensorMap queries;  // (column, head, token, request)
   CUtensorMap results;  // the same
-  PageMaps maps[3];     // of the keys, the values and the keys' tail
+  PageMaps maps[2];     // of the keys and the values
   bool has_maps = false;
   bool has_result_map = false;
   bool reads_once = false;  // no other block wants these keys, so L2 need not keep them

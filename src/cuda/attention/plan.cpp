@@ -181,22 +181,21 @@ void AttentionPlan::encode_maps(AttentionParams& params) const {
                           packing_.packs.value() == 1 && results.out.is_aligned(16) && is_mappable(results.out);
   if (params.has_result_map) encode_rows(params.results, results.out, cache.values.width);
 
-  const core::KeyTail& tail = problem_.key_tail;
   params.has_maps = !cache.is_fp8 && cache.pages > 0 && cache.page_size >= kBoxKeys && is_mappable(cache.keys.rows) &&
-                    is_mappable(cache.values.rows) && is_mappable(tail.rows);
+                    is_mappable(cache.values.rows);
   if (!params.has_maps) return;
-  const auto encode_pages = [&](PageMaps& maps, const core::Rows& rows, int width, int heads, int pages) {
+  for (const bool is_values : {false, true}) {
+    const core::HeadPages& part = is_values ? cache.values : cache.keys;
     const auto encode = [&](CUtensorMap& map, int box_keys) {
-      encode_map(
-          map, rows.data, width,
-          {{{cache.page_size, rows.token_stride, box_keys}, {heads, rows.head_stride}, {pages, rows.request_stride}}});
+      encode_map(map, part.rows.data, part.width,
+                 {{{cache.page_size, part.rows.token_stride, box_keys},
+                   {cache.heads, part.rows.head_stride},
+                   {cache.pages, part.rows.request_stride}}});
     };
+    PageMaps& maps = params.maps[is_values ? 1 : 0];
     encode(maps.boxes, kBoxKeys);
     if (cache.page_size >= config_.tile_keys) encode(maps.tiles, config_.tile_keys);
-  };
-  encode_pages(params.maps[0], cache.keys.rows, cache.keys.width - tail.width, cache.heads, cache.pages);
-  encode_pages(params.maps[1], cache.values.rows, cache.values.width, cache.heads, cache.pages);
-  if (tail) encode_pages(params.maps[2], tail.rows, tail.width, 1, ceil_div(cache.pages, tail.sharing_pages.value()));
+  }
 }
 
 AttentionParams AttentionPlan::params(const core::Launch& launch) const {

@@ -19,7 +19,6 @@ class TileLoader {
   static constexpr int kBoxBytes = sizeof(Tile) / Traits::kTileBoxes;
   static constexpr unsigned kEveryBox = (1U << Traits::kTileBoxes) - 1;
   static constexpr int kRowsAtOnce = kWarpSize / kSlabChunks;
-  static constexpr bool kMayHaveTail = !kIsValues && Traits::kWidths.keys >= kNarrowestWithTail;
 
  public:
   // Lane i looks up box i.
@@ -38,7 +37,7 @@ class TileLoader {
     if (!is_mapped_ || place_.page < 0) return;
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab) {
-      prefetch_box(maps(slab).boxes, box_of(slab), policy(slab));
+      prefetch_box(maps().boxes, {slab * kSlabColumns, place_.row, job_.kv_head, place_.page}, policy());
     }
   }
 
@@ -53,10 +52,9 @@ class TileLoader {
     if (is_one_run ? lane_index() == 0 : is_mapped_) {
 #pragma unroll
       for (int slab = 0; slab < kSlabs; ++slab) {
-        const int4 at = box_of(slab);
-        cute::SM90_TMA_LOAD_4D::copy(is_one_run ? &maps(slab).tiles : &maps(slab).boxes,
-                                     reinterpret_cast<std::uint64_t*>(&loaded), policy(slab),
-                                     tile[slab].chunks[lane_index() * kBoxKeys], at.x, at.y, at.z, at.w);
+        cute::SM90_TMA_LOAD_4D::copy(
+            is_one_run ? &maps().tiles : &maps().boxes, reinterpret_cast<std::uint64_t*>(&loaded), policy(),
+            tile[slab].chunks[lane_index() * kBoxKeys], slab * kSlabColumns, place_.row, job_.kv_head, place_.page);
       }
     }
     __syncwarp();
@@ -65,20 +63,8 @@ class TileLoader {
   }
 
  private:
-  __device__ __forceinline__ bool has_tail() const { return kMayHaveTail && params_.problem.key_tail; }
-  __device__ __forceinline__ bool is_tail(int slab) const { return slab == kSlabs - 1 && has_tail(); }
-  __device__ __forceinline__ const PageMaps& maps(int slab) const {
-    return params_.maps[is_tail(slab) ? 2 : kIsValues];
-  }
-  __device__ __forceinline__ std::uint64_t policy(int slab) const {
-    return l2_policy(params_.reads_once && !is_tail(slab));
-  }
-
-  __device__ __forceinline__ int4 box_of(int slab) const {
-    if (!is_tail(slab)) return {slab * kSlabColumns, place_.row, job_.kv_head, place_.page};
-    return {0, place_.row, 0, place_.page < 0 ? -1 : params_.problem.key_tail.sharing_pages.quotient(place_.page)};
-  }
-
+  __device__ __forceinline__ const PageMaps& maps() const { return params_.maps[kIsValues]; }
+  __device__ __forceinline__ std::uint64_t policy() const { return l2_policy(params_.reads_once); }
   __device__ __forceinline__ bool is_fp8() const { return Traits::kHasEveryOption && params_.problem.cache.is_fp8; }
 
   // Empty past the job's end.
@@ -93,35 +79,30 @@ class TileLoader {
     return ProblemView<Traits>{params_}.visible_to_any(sequence, {0, sequence.queries});
   }
 
-  // Null for a key that is not live. That of a tail is where the key would begin.
-  __device__ __forceinline__ const void* address_of(int box, int row, bool of_tail) const {
+  // Null for a key that is not live.
+  __device__ __forceinline__ const void* address_of(int box, int row) const {
     const core::Range keys = keys_of(box);
     if (keys.empty() || !live_keys().contains(keys.begin + row)) return nullptr;
     const core::KvCache& cache = params_.problem.cache;
     const KeyPlace place = params_.problem.place(job_.request_index, keys.begin + row);
     if (!cache.has_page(place.page)) return &kNanRow;
-    if (of_tail) return params_.problem.key_tail.at(place) - (kSlabs - 1) * kLineBytes;
     return (kIsValues ? cache.values : cache.keys).at(place, job_.kv_head);
   }
 
   __device__ __forceinline__ void copy_boxes(Tile& tile, unsigned boxes) const {
-    constexpr int kTailBit = 16;  // the tails are boxes of their own
     const core::KvCache& cache = params_.problem.cache;
     const unsigned lane = late_thread_index() % kWarpSize;
     const int first_chunk = lane % kSlabChunks;
     const int chunks_left = (kIsValues ? cache.values : cache.keys).width / kChunkValues - first_chunk;
-    if (has_tail()) boxes |= boxes << kTailBit;
 #pragma unroll 1
     for (; boxes != 0; boxes &= boxes - 1) {
-      const int box = (__ffs(boxes) - 1) % kTailBit;
-      const bool of_tail = kMayHaveTail && __ffs(boxes) > kTailBit;
-      const void* addresses = address_of(box, lane % kBoxKeys, of_tail);
+      const int box = __ffs(boxes) - 1;
+      const void* addresses = address_of(box, lane % kBoxKeys);
 #pragma unroll 1
       for (int row = lane / kSlabChunks; row < kBoxKeys; row += kRowsAtOnce) {
         const void* from = pointer_in_lane(addresses, row);
 #pragma unroll
         for (int slab = 0; slab < kSlabs; ++slab) {
-          if (is_tail(slab) != of_tail) continue;
           uint4& to = tile[slab].chunk(box * kBoxKeys + row, first_chunk);
           const int chunk = slab * kSlabChunks + first_chunk;
           const bool is_live = from != nullptr && slab * kSlabChunks < chunks_left;
