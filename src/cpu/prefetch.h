@@ -39,6 +39,7 @@ class LineList {
   // Of a tile's head and those that adjoin it.
   // Several keys are interleaved, because memory serves a few streams faster than one.
   void add(const KeyTile& tile, int heads) {
+    if (tile.count == 0) return;  // its pages may be those of an earlier call
     const int most_bytes =
         kMaxTileBytes / std::max(round_up(tile.count, kKeyMultiple), 1) / (storage_.values_apart ? 2 : 1);
     const core::PagedCache* cache = tile.pages.latent_cache;
