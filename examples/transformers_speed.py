@@ -43,12 +43,14 @@ def decode_step(model: Any, history: DynamicCache, hidden: torch.Tensor) -> Call
     rotary = model.rotary_emb(hidden, torch.full((len(hidden), 1), history.get_seq_length()))
     masks = create_masks_for_generate(model.config, hidden, None, history)
     layer_masks = [masks[kind] for kind in model.config.layer_types] if isinstance(masks, dict) else [masks] * LAYERS
+    cache = copy.copy(history)
+    cache.layers = [copy.copy(layer) for layer in history.layers]
+    layers = [(layer.self_attn, mask) for layer, mask in zip(model.layers, layer_masks, strict=True)]
 
     def step() -> torch.Tensor:
-        cache = copy.copy(history)  # so that every step has the same context
-        cache.layers = [copy.copy(layer) for layer in history.layers]
-        for layer, mask in zip(model.layers, layer_masks, strict=True):
-            out, _ = layer.self_attn(hidden, rotary, mask, cache)
+        for (attention, mask), used, first in zip(layers, cache.layers, history.layers, strict=True):
+            vars(used).update(vars(first))  # so that every step has the same context
+            out, _ = attention(hidden, rotary, mask, cache)
         return out
 
     return step

@@ -65,6 +65,39 @@ def test_dense_decode_takes_a_sink_and_an_output(device):
     check_flash_results(expect_dense(q, k_cache, table, lengths, scale=SCALE, sink_logits=sinks), out, lse.mT)
 
 
+@pytest.mark.parametrize("function", [flash_mla.flash_mla_with_kvcache, flash_mla.flash_mla_with_kvcache_fp8])
+@pytest.mark.parametrize("q_is_fp8", [False, True])
+@on_each_device
+def test_dense_decode_on_an_e4m3_cache(device, q_is_fp8, function):
+    q, k_cache = (normal(*shape, 576, device=device).to(torch.float8_e4m3fn) for shape in [(3, 2, 8), (9, 64, 1)])
+    table, lengths = shuffled_table(3, 3, device), int32([150, 0, 2], device)
+    descale_q, descale_k = torch.tensor([[2.0], [0.25]], device=device)
+    exact_q, exact_cache = q.bfloat16() * 2, k_cache.bfloat16() / 4
+    options = {"q": q, "descale_q": descale_q} if q_is_fp8 else {"q": exact_q}
+    metadata, splits = flash_mla.get_mla_metadata_dense_fp8(lengths, 16, 1)
+    out, lse = function(
+        k_cache=k_cache, block_table=table, cache_seqlens=lengths, head_dim_v=512, tile_scheduler_metadata=metadata,
+        num_splits=splits, softmax_scale=SCALE, causal=True, descale_k=descale_k, **options,
+    )  # fmt: skip
+    cache = lt.LatentCache(k_cache, scale=0.25)
+    direct = lt.mla(
+        *options["q"].split([512, 64], -1), cache, table, lengths, scale=SCALE, q_scale=2.0 if q_is_fp8 else None
+    )
+    assert out.dtype == torch.bfloat16
+    assert torch.equal(out, direct[0])
+    if not q_is_fp8:  # e4m3 queries allow coarser products, which the operator's own tests bound
+        check_flash_results(expect_dense(exact_q, exact_cache, table, lengths, scale=SCALE, causal=True), out, lse.mT)
+
+
+@on_each_device
+def test_dense_decode_on_a_packed_fp8_cache(device):
+    q, (k_cache, _) = normal(2, 1, 8, 576, device=device), fp8_pages("fp8_656", 4, 16, device)
+    table, lengths = shuffled_table(2, 2, device), int32([20, 3], device)
+    out, _ = flash_mla.flash_mla_with_kvcache(q, k_cache, table, lengths, 512, *METADATA, SCALE, is_fp8_kvcache=True)
+    cache = lt.LatentCache(k_cache, "fp8_656")
+    assert torch.equal(out, lt.mla(*q.split([512, 64], -1), cache, table, lengths, scale=SCALE)[0])
+
+
 @pytest.mark.parametrize(("format", "width"), [("fp8_656", 576), ("fp8_584", 512)])
 @on_each_device
 def test_sparse_decode_over_two_caches(device, format, width):
@@ -132,7 +165,10 @@ BYTES = torch.zeros(1, 4, 1, 656, dtype=torch.uint8)
         ({"cache_seqlens": None}, ValueError, "cache_seqlens is None"),
         ({"topk_length": int32([1])}, ValueError, "topk_length is given"),
         ({"attn_sink": torch.zeros(5)}, ValueError, "sink_logits has shape"),
-        ({"k_cache": BYTES, "is_fp8_kvcache": True}, NotImplementedError, "is_fp8_kvcache is set without indices"),
+        ({"is_fp8_kvcache": True}, ValueError, "k_cache has dtype torch.bfloat16"),
+        ({"descale_k": torch.ones(1)}, ValueError, "descale_k is given"),
+        ({"k_cache": BYTES[..., :576], "descale_q": torch.ones(1)}, ValueError, "q_scale is given"),
+        ({"indices": INDICES, "descale_q": torch.ones(1)}, ValueError, "descale_q is given"),
         ({"indices": INDICES, "causal": True}, ValueError, "causal is set with indices"),
         ({"indices": INDICES, "k_cache": BYTES}, ValueError, "k_cache has dtype torch.uint8"),
         ({"indices": INDICES, "is_fp8_kvcache": True}, ValueError, "k_cache has dtype torch.bfloat16"),

@@ -78,6 +78,8 @@ def test_attention_reads_every_cache_layout(run, layout):
     ("arguments", "steps"),
     [
         pytest.param({}, [[70, 1], [1, 1, 20], [1, 1, 1]], id="decode"),
+        pytest.param({"kv_cache_dtype": "fp8"}, [[70, 1], [1, 1, 20], [1, 1, 1]], id="fp8"),
+        pytest.param(CONTEXT_PARALLEL | {"kv_cache_dtype": "fp8"}, [[1, 140], [1, 1]], id="fp8, context parallel"),
         pytest.param(SPECULATIVE, [[70, 9], [3, 1, 20], [3, 3, 3]], id="speculative"),
         pytest.param(CONTEXT_PARALLEL, [[1, 140], [1, 1, 20], [1, 1, 1]], id="context parallel"),
     ],
@@ -90,7 +92,8 @@ def test_dense_mla(run, arguments, steps):
     "arguments",
     [
         pytest.param({}, id="bf16"),
-        pytest.param({"kv_cache_dtype": "fp8_ds_mla"}, id="fp8"),
+        pytest.param({"kv_cache_dtype": "fp8_ds_mla"}, id="fp8_ds_mla"),
+        pytest.param({"kv_cache_dtype": "fp8"}, id="fp8"),
         pytest.param(CONTEXT_PARALLEL | {"kv_cache_dtype": "fp8_ds_mla"}, id="context parallel"),
     ],
 )
@@ -110,7 +113,7 @@ def test_sparse_mla_after_the_dense_prefill_of_a_short_prompt(run):
         ("LATENTIA", {"kv_cache_dtype": "fp8_e5m2"}, {}, "kv_cache_dtype not supported"),
         ("LATENTIA", CONTEXT_PARALLEL, {"per_layer_sliding_window": 8}, "sliding_window is 8.*context parallelism"),
         ("LATENTIA_MLA", {}, {}, "non-MLA not supported"),
-        ("LATENTIA_MLA_SPARSE", {"kv_cache_dtype": "fp8"}, {}, "--kv-cache-dtype fp8_ds_mla"),
+        ("LATENTIA_MLA_SPARSE", {"kv_cache_dtype": "fp8_ds_mla"}, {}, "fp8_ds_mla needs a bfloat16 model"),
     ],
 )
 def test_refuses_when_the_model_is_built(run, backend, arguments, options, message):

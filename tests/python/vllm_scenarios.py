@@ -98,7 +98,7 @@ def latent_attention(arguments, steps, top_k=0):
         normal(REQUESTS, LENGTH, 1, 64),
     )
     if "kv_cache_dtype" in arguments:  # values that the cache holds exactly
-        latent = latent.to(torch.float8_e4m3fn).to(q.dtype)
+        latent, rope = ((2 * rows).to(torch.float8_e4m3fn).to(q.dtype) / 2 for rows in (latent, rope))
     weight = normal(HEADS, 256, 512) / 16
     k, v = torch.einsum("bnl,hdl->bnhd", latent.double(), weight.double()).split(128, dim=-1)
     k = torch.cat([k, rope.double().expand(-1, -1, HEADS, -1)], dim=-1)
@@ -121,6 +121,7 @@ def latent_attention(arguments, steps, top_k=0):
                 prefix="layers.0.attn", use_sparse=is_sparse, topk_indices_buffer=lists,
             )  # fmt: skip
             layer.process_weights_after_loading()
+            layer._k_scale.fill_(0.5)
 
         def forward(q, latent, rope, indices):
             if is_sparse:

@@ -11,7 +11,14 @@ import torch
 import latentia as lt
 from latentia.compat._arguments import heads_first_lse, require_absent, require_axes, require_given
 
-__all__ = ["FlashMLASchedMeta", "flash_mla_sparse_fwd", "flash_mla_with_kvcache", "get_mla_metadata"]
+__all__ = [
+    "FlashMLASchedMeta",
+    "flash_mla_sparse_fwd",
+    "flash_mla_with_kvcache",
+    "flash_mla_with_kvcache_fp8",
+    "get_mla_metadata",
+    "get_mla_metadata_dense_fp8",
+]
 
 _FORMAT_OF_ROW_BYTES = {656: "fp8_656", 584: "fp8_584"}
 _CACHE_AXES = ("blocks", "block_size", "kv_heads", "row")
@@ -24,6 +31,9 @@ class FlashMLASchedMeta:
 def get_mla_metadata(*args: Any, **kwargs: Any) -> tuple[FlashMLASchedMeta, None]:
     """Returns the `tile_scheduler_metadata` and `num_splits` of a decode call. As in FlashMLA, it reads no argument."""
     return FlashMLASchedMeta(), None
+
+
+get_mla_metadata_dense_fp8 = get_mla_metadata
 
 
 def flash_mla_with_kvcache(
@@ -44,10 +54,13 @@ def flash_mla_with_kvcache(
     topk_length: torch.Tensor | None = None,
     extra_topk_length: torch.Tensor | None = None,
     out: torch.Tensor | None = None,
+    descale_q: torch.Tensor | None = None,
+    descale_k: torch.Tensor | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Decodes `q[B, S, H, D]`, and returns `out[B, S, H, head_dim_v]` and `lse[B, H, S]`.
 
-    The keys are those of `block_table` and `cache_seqlens`, or else the slots in `indices[B, S, top_k]`.
+    The keys are those of `block_table` and `cache_seqlens`, or else the slots in `indices[B, S, top_k]`. Without
+    `indices`, `k_cache` may be e4m3 codes under `descale_k`, and then `q` under `descale_q`.
     """
     require_axes("q", q, "batch", "tokens", "heads", "width")
     require_axes("k_cache", k_cache, *_CACHE_AXES)
@@ -56,7 +69,7 @@ def flash_mla_with_kvcache(
         raise TypeError(f"tile_scheduler_metadata is of type {kind}; it must come from this module's get_mla_metadata")
     require_absent("it must be None, as get_mla_metadata returns it", num_splits=num_splits)
     if out is None:
-        out = q.new_empty((*q.shape[:-1], head_dim_v))
+        out = q.new_empty((*q.shape[:-1], head_dim_v), dtype=torch.bfloat16 if q.element_size() == 1 else None)
     lse = heads_first_lse(q)
     scale = q.shape[-1] ** -0.5 if softmax_scale is None else softmax_scale
 
@@ -69,17 +82,20 @@ def flash_mla_with_kvcache(
             extra_topk_length=extra_topk_length,
         )
         require_given("a call without indices needs it", block_table=block_table, cache_seqlens=cache_seqlens)
-        if is_fp8_kvcache:
-            raise NotImplementedError("is_fp8_kvcache is set without indices; only sparse attention reads FP8 caches")
-        for kv_head, heads in enumerate(_head_groups(q, k_cache)):
-            cache = _latent_cache("k_cache", k_cache[:, :, kv_head : kv_head + 1], "head_dim_v", head_dim_v)
+        groups = _head_groups(q, k_cache)
+        for kv_head, heads in enumerate(groups):
+            own_q, own_out, own_lse, own_sink, pages = q, out, lse.mT, attn_sink, k_cache
+            if len(groups) > 1:  # each view costs a call from Python as much as a launch
+                own_q, own_out, own_lse = (tensor[:, :, heads] for tensor in (q, out, own_lse))
+                own_sink, pages = None if attn_sink is None else attn_sink[heads], k_cache[:, :, kv_head : kv_head + 1]
+            cache = _dense_cache(pages, q, head_dim_v, is_fp8_kvcache, descale_k)
             lt.mla(
-                *_latent_and_rotary(q[:, :, heads], cache), cache, block_table, cache_seqlens, causal=causal,
-                **_softmax(scale, None if attn_sink is None else attn_sink[heads]),
-                out=out[:, :, heads], lse=lse.mT[:, :, heads],
+                *_latent_and_rotary(own_q, cache), cache, block_table, cache_seqlens, causal=causal, q_scale=descale_q,
+                **_softmax(scale, own_sink), out=own_out, lse=own_lse,
             )  # fmt: skip
         return out, lse
 
+    require_absent("only a call without indices takes it", descale_q=descale_q, descale_k=descale_k)
     if causal:
         raise ValueError("causal is set with indices; the indices alone decide what a token sees")
     cache = _latent_cache("k_cache", k_cache, "head_dim_v", head_dim_v, is_fp8_kvcache)
@@ -100,6 +116,26 @@ def flash_mla_with_kvcache(
         out=out, lse=lse.mT,
     )  # fmt: skip
     return out, lse
+
+
+def flash_mla_with_kvcache_fp8(
+    q: torch.Tensor,
+    k_cache: torch.Tensor,
+    block_table: torch.Tensor,
+    cache_seqlens: torch.Tensor,
+    head_dim_v: int,
+    tile_scheduler_metadata: FlashMLASchedMeta,
+    num_splits: None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    descale_q: torch.Tensor | None = None,
+    descale_k: torch.Tensor | None = None,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """vLLM's name for dense decode on an e4m3 cache."""
+    return flash_mla_with_kvcache(
+        q, k_cache, block_table, cache_seqlens, head_dim_v, tile_scheduler_metadata, num_splits, softmax_scale, causal,
+        is_fp8_kvcache=True, descale_q=descale_q, descale_k=descale_k,
+    )  # fmt: skip
 
 
 def flash_mla_sparse_fwd(
@@ -144,6 +180,23 @@ def _head_groups(q: torch.Tensor, k_cache: torch.Tensor) -> list[slice]:
     return [slice(group * size, (group + 1) * size if group + 1 < kv_heads else None) for group in range(kv_heads)]
 
 
+def _dense_cache(
+    pages: torch.Tensor, q: torch.Tensor, value_dim: int, is_fp8: bool, descale: torch.Tensor | None
+) -> lt.LatentCache:
+    """Bytes as wide as a query are plain e4m3, which SGLang passes without is_fp8_kvcache."""
+    row = pages.shape[-1]
+    if pages.element_size() == 1 and row == q.shape[-1]:
+        return lt.LatentCache(pages, "fp8", descale, rope_dim=_rotary_width("k_cache", row, "head_dim_v", value_dim))
+    require_absent("only an e4m3 cache as wide as q takes it", descale_k=descale)
+    return _latent_cache("k_cache", pages, "head_dim_v", value_dim, is_fp8)
+
+
+def _rotary_width(name: str, row: int, value_name: str, value_dim: int) -> int:
+    if not 0 < value_dim <= row:
+        raise ValueError(f"{value_name} is {value_dim}; it must be from 1 to the width of {name}, {row}")
+    return row - value_dim
+
+
 def _latent_cache(
     name: str, pages: torch.Tensor, value_name: str, value_dim: int, is_fp8: bool = False
 ) -> lt.LatentCache:
@@ -153,9 +206,7 @@ def _latent_cache(
     if is_fp8 != (pages.element_size() == 1):
         raise ValueError(f"{name} has dtype {pages.dtype}; a cache is bytes if, and only if, is_fp8_kvcache is set")
     if not is_fp8:
-        if not 0 < value_dim <= row:
-            raise ValueError(f"{value_name} is {value_dim}; it must be from 1 to the width of {name}, {row}")
-        return lt.LatentCache(pages, rope_dim=row - value_dim)
+        return lt.LatentCache(pages, rope_dim=_rotary_width(name, row, value_name, value_dim))
     if row not in _FORMAT_OF_ROW_BYTES:
         raise NotImplementedError(f"{name} has {row} bytes a token; the FP8 layouts that are served have 656 or 584")
     cache = lt.LatentCache(pages, _FORMAT_OF_ROW_BYTES[row])
@@ -168,4 +219,5 @@ def _latent_and_rotary(q: torch.Tensor, cache: lt.LatentCache) -> tuple[torch.Te
     width = cache.latent_dim + cache.rope_dim
     if q.shape[-1] != width:
         raise ValueError(f"q has shape {list(q.shape)}; it must be as wide as a key, {width}")
-    return q[..., : cache.latent_dim], q[..., cache.latent_dim :]
+    latent, rotary = q.split_with_sizes((cache.latent_dim, cache.rope_dim), -1)
+    return latent, rotary

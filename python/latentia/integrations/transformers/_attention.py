@@ -7,13 +7,12 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedM
 
 import latentia as lt
 from latentia.integrations.transformers import _latent
+from latentia.integrations.transformers._latent_step import shorten_decode
 from latentia.integrations.transformers._masks import NAME, KeyRanges, Mask, bias_of, key_ranges, make_mask
+from latentia.integrations.transformers._refusals import refuse_what_is_not_served
 from latentia.integrations.transformers._sink_cache import NewTokens
 
 Model = TypeVar("Model", bound=PreTrainedModel)
-
-# What some models or callers pass to an attention function, and which would change its result.
-_NOT_SERVED = ("block_indices", "cache", "cu_seq_lens_q", "cu_seqlens", "indices", "position_bias", "sinks")
 
 
 def enable(model: Model) -> Model:
@@ -29,6 +28,7 @@ def enable(model: Model) -> Model:
     for module in model.modules():
         if hasattr(module, "expand_kv"):
             _latent.keep_latents(module)
+            shorten_decode(module)
     return model
 
 
@@ -42,7 +42,7 @@ def attend(
     **given: Any,
 ) -> tuple[torch.Tensor, None]:
     """Takes [B, H, S, width] tensors, and returns [B, S, H, width] and no weights."""
-    _refuse_what_is_not_served(query, given)
+    refuse_what_is_not_served(query, given)
     if isinstance(key, NewTokens):
         return key.attend(query, attention_mask, scaling), None
     if torch.is_autocast_enabled(query.device.type):
@@ -54,7 +54,8 @@ def attend(
     options: dict[str, Any] = {"scale": scaling, "sink_logits": given.get("s_aux")}
     if _latent.holds_latents(module):
         if _latent.should_absorb(module, query.shape[2], key.shape[2], mask):
-            return _latent.attend_absorbed(module, query, key, value, mask, **options), None
+            q_nope, q_rope = query.transpose(1, 2).split_with_sizes((module.qk_nope_head_dim, value.shape[-1]), -1)
+            return _latent.attend_absorbed(module, q_nope, q_rope, key, value, mask, **options), None
         key, value = _latent.expand(module, key, value)
 
     if isinstance(mask, KeyRanges):
@@ -63,18 +64,6 @@ def attend(
         options["bias"] = bias_of(mask, query.dtype)
     q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
     return lt.attention(q, k, v, softcap=given.get("softcap"), **options)[0], None
-
-
-def _refuse_what_is_not_served(query: torch.Tensor, given: dict[str, Any]) -> None:
-    if query.requires_grad and torch.is_grad_enabled():
-        raise ValueError("the query requires grad, but Latentia has no backward pass; run under torch.no_grad()")
-    if given.get("dropout"):
-        raise NotImplementedError(f"attention dropout is {given['dropout']}; it must be 0, as after model.eval()")
-    if given.get("output_attentions"):
-        raise NotImplementedError("output_attentions is set, but no weights are kept; use the 'eager' implementation")
-    for name in _NOT_SERVED:
-        if given.get(name) is not None:
-            raise NotImplementedError(f"the model passes {name} to its attention, which Latentia does not serve")
 
 
 AttentionInterface.register(NAME, attend)

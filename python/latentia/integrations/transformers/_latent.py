@@ -37,25 +37,31 @@ def should_absorb(module: Any, queries: int, keys: int, mask: Mask) -> bool:
 
 
 def attend_absorbed(
-    module: Any, query: torch.Tensor, latent: torch.Tensor, rope: torch.Tensor, mask: Any, **options: Any
-) -> torch.Tensor:
-    """`query` is [B, H, S, width] and the cached tensors are [B, 1, N, width]. The result is [B, S, H, v_head_dim]."""
-    batch, heads, tokens, _ = query.shape
+    module: Any, q_nope: torch.Tensor, q_rope: torch.Tensor, latent: torch.Tensor, rope: torch.Tensor, mask: Any,
+    **options: Any,
+) -> torch.Tensor:  # fmt: skip
+    """The queries and the result are [B, S, H, width], and the cached tensors [B, 1, N, width]."""
+    batch, tokens, heads, _ = q_nope.shape
     widths = module.qk_nope_head_dim, module.v_head_dim
-    weight = _weight_of(module.kv_b_proj, latent).unflatten(0, (heads, -1))
-    q_nope, q_rope = query.transpose(1, 2).split_with_sizes((widths[0], rope.shape[-1]), -1)
-    if query.is_cpu and query.dtype != torch.float32:
+    weight = _weight_of(module._modules["kv_b_proj"], latent).view(heads, sum(widths), -1)
+    cache = lt.LatentCache(latent.squeeze(1), rope=rope.squeeze(1))
+    if isinstance(mask, KeyRanges) and mask.starts is None and mask.window is None:
+        w_k, w_v = weight.mT.split_with_sizes(widths, -1)
+        out, _ = lt.dual_path_mla(q_nope, q_rope, w_k, w_v, cache, mask.page_table, mask.lengths, **options)
+        return out
+
+    # dual_path_mla takes no other mask, so PyTorch does the projections.
+    if q_nope.is_cpu and q_nope.dtype != torch.float32:
         # oneDNN would copy each half of the weight, which takes longer than multiplying by all of it.
         q_nope, w_k, w_v = torch.nn.functional.pad(q_nope, (0, widths[1])), weight, weight
     else:
         w_k, w_v = weight.split_with_sizes(widths, 1)
     q_latent = _multiply_by_head(q_nope, w_k)
-    cache = lt.LatentCache(latent[:, 0], rope=rope[:, 0])
     if isinstance(mask, KeyRanges):
         options |= {"kv_starts": mask.starts, "window": mask.window}
         out, _ = lt.mla(q_latent, q_rope, cache, mask.page_table, mask.lengths, **options)
     else:
-        slots = torch.arange(batch * cache.page_size, dtype=torch.int32, device=query.device).view(batch, 1, -1)
+        slots = torch.arange(batch * cache.page_size, dtype=torch.int32, device=q_nope.device).view(batch, 1, -1)
         indices = torch.where(mask[:, 0], slots, -1).expand(-1, tokens, -1)
         out, _ = lt.sparse_mla(q_latent, q_rope, cache, indices, **options)
     return _multiply_by_head(out, w_v.mT)[..., -widths[1] :]
@@ -70,6 +76,6 @@ def _weight_of(projection: Any, latent: torch.Tensor) -> torch.Tensor:
     if type(projection) is torch.nn.Linear:
         weight = projection.weight
         if type(weight) is torch.nn.Parameter and (weight.dtype, weight.device) == (latent.dtype, latent.device):
-            return weight
+            return weight.detach()
     # A quantised, adapted or offloaded layer shows the matrix that it applies when it is given the identity.
     return projection(torch.eye(latent.shape[-1], dtype=latent.dtype, device=latent.device)).mT

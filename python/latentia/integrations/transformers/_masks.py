@@ -17,6 +17,7 @@ class KeyRanges(NamedTuple):
     starts: torch.Tensor | None  # [B]: the end of the left padding
     page_table: torch.Tensor  # [B, 1]: to lt.mla, a request's keys are one page
     window: int | None
+    memo: dict[str, Any]  # what a step's first layer has worked out for the others
     ndim: int = 4  # transformers passes on a mask that is not 2-D, as generate makes a static cache's ahead
 
 
@@ -26,7 +27,7 @@ Mask: TypeAlias = KeyRanges | torch.Tensor | None
 
 def key_ranges(batch: int, length: int | torch.Tensor, window: int | None, device: torch.device) -> KeyRanges:
     requests = torch.arange(batch, device=device)
-    return KeyRanges(torch.zeros_like(requests) + length, None, requests[:, None], window)
+    return KeyRanges(torch.zeros_like(requests) + length, None, requests[:, None], window, {})
 
 
 def make_mask(
@@ -45,7 +46,7 @@ def make_mask(
     window = _plain_window(q_length, options)
     if window is not None or mask_function is masking_utils.causal_mask_function:
         ranges = key_ranges(batch_size, q_offset + q_length - kv_offset, window, options["device"])
-        if attention_mask is None:
+        if attention_mask is None or (_can_read(attention_mask) and attention_mask.all()):
             return ranges
         is_real = attention_mask[:, kv_offset : kv_offset + kv_length]
         if _can_read(is_real) and not _has_gaps(is_real):

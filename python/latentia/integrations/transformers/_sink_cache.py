@@ -6,6 +6,7 @@ A layer's rows are the sinks as they seem to the last decoded token, the window 
 """
 
 import functools
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -70,45 +71,72 @@ class _Rings:
         self._sink_slots = pages * self.span + torch.arange(self.sinks, device=keys.device)
         self._sink_requests = (pages % batch).repeat(1, self.sinks)
 
+        # Once it is full, a request's ring repeats itself after `window` tokens. So a table holds each token's slots.
+        requests, ends = pages[:batch], torch.arange(self.span + self.window, device=keys.device)
+        positions = (ends - 1).expand(batch, -1)
+        # The sinks are moved before any layer has a token, so a new sink is stored in both its rows.
+        as_it_seems = self.slots(requests, positions, positions < self.sinks, positions)
+        self._token_slots = torch.stack([self.slots_of(requests, positions, is_recent=True), as_it_seems], -1)
+        self._quarter_turns = math.pi / 2 * torch.arange(1, -1, -1, device=keys.device).double().view(2, 1, 1)
+
+    def ring_rows(self, positions: torch.Tensor) -> torch.Tensor:
+        """Positions count from a request's first real token."""
+        return self.sinks + (positions - self.sinks) % self.window
+
+    def slots(
+        self, requests: torch.Tensor, positions: torch.Tensor, is_kept: torch.Tensor, rows: torch.Tensor
+    ) -> torch.Tensor:
+        return torch.where(is_kept & (positions >= 0), requests * (self.span + self.sinks) + rows, -1)
+
+    def slots_of(self, requests: torch.Tensor, positions: torch.Tensor, is_recent: torch.Tensor | bool) -> torch.Tensor:
+        is_sink = positions < self.sinks
+        rows = torch.where(is_sink, self.span + positions, self.ring_rows(positions))
+        return self.slots(requests, positions, is_sink | is_recent, rows)
+
+    def turns(self, dropped: torch.Tensor) -> torch.Tensor:
+        """The cosines and sines, [2, n, pairs], that move the sinks on by `dropped[n]` positions."""
+        angles = torch.addcmul(self._quarter_turns, dropped[:, None], self.frequencies)
+        return torch.sin(angles, out=torch.empty_like(angles, dtype=torch.float32))
+
     def begin_step(self, mask: KeyRanges, tokens: int) -> None:
-        self.step = _Step(self, mask, tokens)
-        self.seen.copy_(mask.lengths[0])
-        if tokens == 1 and self.sinks > 0:
-            rows = self.memory.flatten(1, 2).transpose(2, 3)
-            turn = {"positions": self._sink_requests, "cos": self.step.cos[:, 0], "sin": self.step.sin[:, 0]}
-            lt.append_kv(*rows[:, :, self.span :], *rows[:, :, : self.span], slots=self._sink_slots, **turn)
-
-
-class _Step:
-    """The index tensors of one forward pass. Positions count from a request's first real token."""
-
-    def __init__(self, rings: _Rings, mask: KeyRanges, tokens: int) -> None:
-        window, sinks, span = rings.window, rings.sinks, rings.span
-        count = functools.partial(torch.arange, device=mask.lengths.device)
-        self.requests = mask.page_table
         ends = mask.lengths if mask.starts is None else mask.lengths - mask.starts
+        self.step = self._begin_decode(ends) if tokens == 1 else _Prefill(self, mask.page_table, ends, tokens)
+        self.seen.copy_(mask.lengths[0])
+
+    def _begin_decode(self, ends: torch.Tensor) -> "_Decode":
+        """Each launch here adds to the time of every step."""
+        held = ends.clamp(max=self.span)
+        dropped = ends - held
+        if self.sinks > 0:
+            rows = self.memory.flatten(1, 2).transpose(2, 3)
+            cos, sin = self.turns(dropped)
+            turn = {"positions": self._sink_requests, "cos": cos, "sin": sin}
+            lt.append_kv(*rows[:, :, self.span :], *rows[:, :, : self.span], slots=self._sink_slots, **turn)
+        phases = (held + dropped % self.window).view(-1, 1, 1).expand(-1, 1, 2)
+        return _Decode(self._token_slots.gather(1, phases)[:, 0], held)
+
+
+class _Decode(NamedTuple):
+    """The index tensors of a step of one token."""
+
+    slots: torch.Tensor  # [B, 2]
+    held: torch.Tensor  # [B]
+
+
+class _Prefill:
+    """Those of a step of several."""
+
+    def __init__(self, rings: _Rings, requests: torch.Tensor, ends: torch.Tensor, tokens: int) -> None:
+        count = functools.partial(torch.arange, device=ends.device)
         positions = ends[:, None] + count(-tokens, 0)
-
-        def ring_rows(positions: torch.Tensor) -> torch.Tensor:
-            return sinks + (positions - sinks) % window
-
-        def slots(is_kept: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
-            return torch.where(is_kept & (positions >= 0), self.requests * (span + sinks) + rows, -1)
-
-        is_sink = positions < sinks
-        is_recent = positions >= ends[:, None] - window
-        self.slots = slots(is_sink | is_recent, torch.where(is_sink, span + positions, ring_rows(positions)))
-        angles = (positions + 1 - span).clamp(min=0)[..., None] * rings.frequencies
-        self.cos, self.sin = angles.cos().float(), angles.sin().float()
-        if tokens == 1:
-            # The sinks are moved before any layer has this token, so a new sink is stored in both its rows.
-            self.slots = torch.cat([self.slots, slots(is_sink, positions)], 1)
-            self.held = ends.clamp(max=span)
-        else:
-            earlier = positions[:, :1] + count(1 - window, 0)
-            self.earlier_rows = ring_rows(earlier)
-            self.window_starts = (torch.cat([earlier, positions], 1) < sinks).sum(1)
-            self.sink_bias = bias_of(count(sinks) <= positions[:, None, :, None], torch.float32)
+        earlier = positions[:, :1] + count(1 - rings.window, 0)
+        self.requests = requests
+        self.slots = rings.slots_of(requests, positions, positions >= ends[:, None] - rings.window)
+        dropped = (positions + 1 - rings.span).clamp(min=0)
+        self.cos, self.sin = rings.turns(dropped.flatten()).unflatten(1, dropped.shape)
+        self.earlier_rows = rings.ring_rows(earlier)
+        self.window_starts = (torch.cat([earlier, positions], 1) < rings.sinks).sum(1)
+        self.sink_bias = bias_of(count(rings.sinks) <= positions[:, None, :, None], torch.float32)
 
 
 class _SinkLayer(CacheLayerMixin):

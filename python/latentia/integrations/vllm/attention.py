@@ -20,7 +20,7 @@ from vllm.v1.attention.backends.utils import get_dcp_local_seq_lens
 from vllm.v1.attention.ops.dcp import cp_lse_ag_out_rs, dcp_a2a_lse_reduce
 
 import latentia as lt
-from latentia.integrations.vllm._shared import has_kernels, refuse
+from latentia.integrations.vllm._shared import PLAIN_FP8, has_kernels, refuse
 
 
 @dataclass
@@ -178,7 +178,7 @@ def _scales(layer: Any, kv_cache: torch.Tensor) -> dict[str, Any]:
 
 
 class LatentiaBackend(AttentionBackend):
-    supported_kv_cache_dtypes: ClassVar[list[str]] = [*AttentionBackend.supported_kv_cache_dtypes, "fp8", "fp8_e4m3"]
+    supported_kv_cache_dtypes: ClassVar[list[str]] = [*AttentionBackend.supported_kv_cache_dtypes, *PLAIN_FP8]
     forward_includes_kv_cache_update = False
     supports_compute_capability = staticmethod(has_kernels)
 

@@ -1,7 +1,7 @@
 """Dense MLA for vLLM: `lt.mla` decodes, and vLLM's own prefill handles longer queries."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from vllm import envs
@@ -15,7 +15,7 @@ from vllm.model_executor.layers.attention.mla_attention import (
 from vllm.v1.attention.backend import AttentionCGSupport, MultipleOf
 
 import latentia as lt
-from latentia.integrations.vllm._shared import LatentLayer, LatentQuery, has_kernels, refuse
+from latentia.integrations.vllm._shared import PLAIN_FP8, LatentLayer, LatentQuery, has_kernels, refuse
 
 
 @dataclass
@@ -53,6 +53,7 @@ class LatentiaMlaImpl(LatentLayer, MLACommonImpl):
     def __init__(self, **layer: Any) -> None:
         refuse("LATENTIA_MLA", **{name: layer[name] for name in ("alibi_slopes", "sliding_window", "logits_soft_cap")})
         super().__init__(**layer)
+        self.supports_quant_query_input = False  # a 16-bit query is more exact, and saves vLLM a kernel
         self._batch_invariant = envs.VLLM_BATCH_INVARIANT
 
     def forward_mqa(
@@ -62,7 +63,7 @@ class LatentiaMlaImpl(LatentLayer, MLACommonImpl):
         # With context parallelism the builder sends single tokens only, whose causal mask hides nothing on any rank.
         return lt.mla(
             *self._latent_and_rotary(q),
-            self._cache(kv_c_and_k_pe_cache),
+            self._cache(kv_c_and_k_pe_cache, layer._k_scale),
             decode.block_table,
             decode.seq_lens,
             scale=self.scale,
@@ -73,6 +74,7 @@ class LatentiaMlaImpl(LatentLayer, MLACommonImpl):
 
 
 class LatentiaMlaBackend(MLACommonBackend):
+    supported_kv_cache_dtypes: ClassVar[list[str]] = [*MLACommonBackend.supported_kv_cache_dtypes, *PLAIN_FP8]
     supports_compute_capability = staticmethod(has_kernels)
 
     @staticmethod

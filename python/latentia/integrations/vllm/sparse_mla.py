@@ -12,7 +12,7 @@ from vllm.v1.attention.backend import AttentionBackend, AttentionCGSupport, Mult
 from vllm.v1.attention.backends.mla.sparse_utils import align_blocks_to_rows, flat_kv_row_view
 
 import latentia as lt
-from latentia.integrations.vllm._shared import LatentLayer, LatentQuery, has_kernels, refuse
+from latentia.integrations.vllm._shared import PLAIN_FP8, LatentLayer, LatentQuery, has_kernels, refuse
 
 # Up to this many new tokens, a request stays on its lists, where vLLM might otherwise expand its context to prefill it.
 _LONGEST_DECODE = 128
@@ -51,12 +51,12 @@ class LatentiaSparseMlaImpl(LatentLayer, SparseMLACommonImpl):
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """vLLM has turned positions into rows of the flat cache, and moved those that this rank holds to the front."""
         rows, _ = flat_kv_row_view(kv_cache, block_size)
-        cache = self._cache(rows.unsqueeze(1))
+        cache = self._cache(rows.unsqueeze(1), layer._k_scale)
         return lt.sparse_mla(*self._latent_and_rotary(q), cache, topk_indices, counts=valid_counts, scale=self.scale)
 
 
 class LatentiaSparseMlaBackend(AttentionBackend):
-    supported_kv_cache_dtypes: ClassVar[list[str]] = [*AttentionBackend.supported_kv_cache_dtypes, "fp8_ds_mla"]
+    supported_kv_cache_dtypes: ClassVar[list[str]] = [*AttentionBackend.supported_kv_cache_dtypes, *PLAIN_FP8, "fp8_ds_mla"]
     supports_compute_capability = staticmethod(has_kernels)
     customize_spec = staticmethod(align_blocks_to_rows)
 
@@ -94,6 +94,4 @@ class LatentiaSparseMlaBackend(AttentionBackend):
     ) -> str | None:
         if kv_cache_dtype == "fp8_ds_mla" and (head_size, dtype) != (576, torch.bfloat16):
             return "fp8_ds_mla needs a bfloat16 model with 512 latent and 64 rotary values"
-        if kv_cache_dtype in ("fp8", "fp8_e4m3"):
-            return "the FP8 cache of this back end is --kv-cache-dtype fp8_ds_mla"
         return None
