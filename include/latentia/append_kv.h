@@ -21,6 +21,9 @@ struct AppendKvInputs {
   const DLTensor* kv_lengths = nullptr;  // [batch], the new tokens included
   const DLTensor* page_table = nullptr;  // with kv_lengths, for a paged cache: [batch, pages per request]
   const DLTensor* q_offsets = nullptr;   // with kv_lengths, for packed tokens: [batch + 1]
+  // With kv_lengths and no q_offsets: int32 [batch]. kv_lengths then leaves the new tokens out, and this receives the
+  // lengths with them.
+  const DLTensor* new_lengths = nullptr;
 };
 
 struct AppendKvOptions {

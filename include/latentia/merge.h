@@ -13,7 +13,7 @@ struct MergeOptions {
   void* stream = nullptr;
 };
 
-// Takes 1 to 32 parts of one shape and dtype. `results` may be one of them.
+// Takes 1 to 32 parts of one shape and dtype. `results` may be one of them. fp32 parts may give a 16-bit output.
 LATENTIA_API void merge(std::span<const Results> parts, const Results& results, const MergeOptions& options = {});
 
 }  // namespace latentia

@@ -10,7 +10,7 @@ from latentia._frameworks import Tensor, framework_of, is_compiling, is_on_gpu
 from latentia._native import library
 
 DTYPE_OF_FORMAT = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
-_WRITTEN = frozenset(("out", "workspace", "lse", "max_logits"))
+_WRITTEN = frozenset(("out", "workspace", "lse", "max_logits", "k_cache", "v_cache", "new_lengths"))
 
 
 def dtype_name(dtype: Any) -> str:
@@ -111,14 +111,16 @@ def open_call(name: str, first: Tensor, stream: Any) -> Call:
     return TracedCall(name, first, stream)
 
 
-def result_dtype(model: Tensor, out: Tensor, out_dtype: Any) -> str:
-    """The dtype of a call's output. `model` is the converted tensor that it follows."""
+def result_dtype(model: Tensor, out: Tensor, out_dtype: Any, *, may_narrow: bool = False) -> str:
+    """The dtype of a call's output. `model` is the converted tensor that it follows, and with `may_narrow` rounds."""
     own = dtype_name(model.dtype)
     wanted = None if out_dtype is None else dtype_name(out_dtype)
     if own in ("float8_e4m3fn", "uint8"):  # codes stand for either 16-bit type
         own = "float16" if wanted == "float16" else "bfloat16"
     if wanted is None:
         return own
+    if may_narrow and own == "float32" and wanted in DTYPE_OF_FORMAT.values():
+        own = wanted
     if wanted not in (own, "float32"):
         raise ValueError(f"out_dtype is {wanted}; it must be float32 or the input's dtype, {own}")
     if out is not None and dtype_name(out.dtype) != wanted:

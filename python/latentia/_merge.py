@@ -21,7 +21,8 @@ def merge(
 ) -> tuple[Tensor, Tensor]:
     """Returns the `(out, lse)` of attention over all the keys of 1 to 32 `(out, lse)` parts.
 
-    Give a sink logit either to one part or to `merge`. `out` and `lse` may be those of a part.
+    Give a sink logit either to one part or to `merge`. `out` and `lse` may be those of a part. fp32 parts may be
+    merged into a 16-bit `out`.
     """
     pairs = _checked_pairs(parts)
     with open_call("parts[0].out", pairs[0][0], stream) as call:
@@ -31,7 +32,8 @@ def merge(
             for field, tensor in zip(("out", "lse"), pair, strict=True)
         ]
         shape = tuple(inputs[0].shape)
-        out, native_out = call.result("out", out, shape, result_dtype(inputs[0], call.read("out", out), out_dtype))
+        dtype = result_dtype(inputs[0], call.read("out", out), out_dtype, may_narrow=True)
+        out, native_out = call.result("out", out, shape, dtype)
         lse, native_lse = call.result("lse", lse, shape[:-1], "float32")
         sinks = call.read("sink_logits", sink_logits)
         call.library.merge(native_out, native_lse, empty_lse, sinks, lse_includes_sink, call.stream, *inputs)

@@ -115,7 +115,7 @@ def merge(part: Result, *, group: Group = None, **options: Any) -> Result:
 def _across_ranks(
     attend: Callable[..., object], like: torch.Tensor, width: int, group: Group, options: dict[str, Any]
 ) -> Result:
-    """Has `attend` write this rank's part straight into the message, and merges the messages of all ranks."""
+    """Has `attend` write this rank's part straight into its place among the ranks' messages, and merges them all."""
     _require_rows("the query", like)
     for name, (off, reason) in _REFUSED.items():
         value = options.pop(name, off)
@@ -124,7 +124,7 @@ def _across_ranks(
     merging = {name: options.pop(name) for name in _OF_THE_MERGE if name in options}
     rows = like.shape[:-1]
     out = _checked_out(merging.pop("out", None), merging.pop("out_dtype", None), like, (*rows, width))
-    _, ranks = _place_in(group)
+    rank, ranks = _place_in(group)
 
     values = math.prod(rows) * width
     end = values + math.prod(rows)
@@ -132,16 +132,11 @@ def _across_ranks(
     def part_in(message: torch.Tensor) -> Result:
         return message[:values].view(*rows, width), message[values:end].view(rows)
 
-    sent = like.new_empty(end + -end % _ALIGNMENT, dtype=torch.float32)
-    own_out, own_lse = part_in(sent)
-    attend(out=own_out, lse=own_lse, **options)
-    received = sent.new_empty(ranks * len(sent))
-    dist.all_gather_into_tensor(received, sent, group=group)
-    parts = [part_in(message) for message in received.view(ranks, len(sent))]
-    if out.dtype == torch.float32:
-        return lt.merge(parts, out=out, **merging)
-    merged, lse = lt.merge(parts, out=parts[0][0], **merging)
-    return out.copy_(merged), lse
+    messages = like.new_empty((ranks, end + -end % _ALIGNMENT), dtype=torch.float32)
+    parts = [part_in(message) for message in messages]
+    attend(out=parts[rank][0], lse=parts[rank][1], **options)
+    dist.all_gather_into_tensor(messages.view(-1), messages[rank], group=group)  # in place
+    return lt.merge(parts, out=out, **merging)
 
 
 def _checked_out(out: Any, out_dtype: Any, like: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:

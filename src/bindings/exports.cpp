@@ -114,7 +114,8 @@ TVMFFIAny append_kv(Arguments& arguments) {
                               .slots = arguments.optional_tensor("slots"),
                               .kv_lengths = arguments.optional_tensor("kv_lengths"),
                               .page_table = arguments.optional_tensor("page_table"),
-                              .q_offsets = arguments.optional_tensor("q_offsets")};
+                              .q_offsets = arguments.optional_tensor("q_offsets"),
+                              .new_lengths = arguments.optional_tensor("new_lengths")};
   const AppendKvOptions options{.rope = read_rope(arguments), .stream = read_stream(arguments, inputs.k)};
   latentia::append_kv(inputs, options);
   return kNone;

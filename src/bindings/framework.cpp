@@ -55,16 +55,18 @@ LentWorkspace lend_workspace(const runtime::Target& target, DLDevice device, std
   }
 
   // Allocating costs about a microsecond, so each thread keeps its last workspace for its next call on that stream.
-  // A graph outlives any such block and is replayed on other streams, so it gets its own, from the graph's pool.
+  // A graph outlives any such block and is replayed on other streams, so it gets its own, from the graph's pool. So
+  // does a large call, whose memory the framework could otherwise never take back.
+  constexpr std::int64_t kMostKeptBytes = std::int64_t{192} << 20;
   thread_local Workspace kept;
-  Workspace captured;
-  Workspace& workspace = target.backend->is_capturing(target.launch) ? captured : kept;
+  Workspace own;
+  Workspace& workspace = bytes > kMostKeptBytes || target.backend->is_capturing(target.launch) ? own : kept;
   if (!workspace.serves(device, stream, bytes)) {
     workspace.tensor.reset();
     workspace = {.tensor = allocate(device, {kDLUInt, 8, 1}, 1, &bytes), .stream = stream};
   }
   std::byte* data = workspace.data();
-  return {.data = data, .owner = std::move(captured.tensor)};
+  return {.data = data, .owner = std::move(own.tensor)};
 }
 
 }  // namespace latentia::bindings

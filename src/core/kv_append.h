@@ -33,6 +33,8 @@ struct KvAppend {
   Indices q_offsets;     // optional, with kv_lengths: without it every request has q_len tokens
   PageTable page_table;  // its pages are optional, as in AttentionProblem
   Divisor page_size;     // the cache's, with a page table
+  // Optional, without q_offsets. kv_lengths then leaves the new tokens out, and this receives the lengths with them.
+  std::int32_t* new_lengths = nullptr;
 
   Rope rope;
   QueryIndices positions;  // of the rotation; optional with kv_lengths
@@ -50,12 +52,24 @@ struct KvAppend {
     return token.place.is_live() && cache.has_page(token.place.page);
   }
 
+  // Call it for every token, written or not.
+  LATENTIA_HD void write_new_length(int index) const {
+    const Query first = source(index);
+    if (new_lengths != nullptr && first.token == 0) new_lengths[first.request] = length_of(first.request);
+  }
+
   // It may lie outside the tables.
   LATENTIA_HD int rope_position(const NewToken& token) const {
     return positions.values ? positions.values.saturated(positions.first(token.source)) : token.position;
   }
 
  private:
+  // With the new tokens. One that was out of range stays so.
+  LATENTIA_HD int length_of(int request) const {
+    const int given = kv_lengths.saturated(request);
+    return new_lengths == nullptr || given < 0 ? given : smaller(given, INT32_MAX - q_len.value()) + q_len.value();
+  }
+
   LATENTIA_HD NewToken in_slot(Query source) const {
     const std::int64_t slot = slots.values[slots.first(source)];
     if (slot < 0 || slot >= std::int64_t{cache.pages} * cache.page_size) return {source};
@@ -69,7 +83,7 @@ struct KvAppend {
     const int request = q_offsets ? request_with(source.token, q_offsets, batch) : source.request;
     const Range all{0, q_len.value()};
     const Range own = q_offsets ? Range{q_offsets.saturated(request), q_offsets.saturated(request + 1)} : all;
-    const int length = kv_lengths.saturated(request);
+    const int length = length_of(request);
     if (!all.covers(own) || source.token < own.begin || source.token >= own.end) return {source};
     // A length that is short of the request's tokens, such as the 0 of a padding request, leaves out the first ones.
     const int from_end = own.end - source.token;

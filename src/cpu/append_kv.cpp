@@ -56,6 +56,7 @@ void append_kv(const core::KvAppend& append) {
                  const std::int64_t end = std::min<std::int64_t>((task + 1) * kTokensPerTask, append.tokens);
                  for (int index = static_cast<int>(task * kTokensPerTask); index < end; ++index) {
                    const core::NewToken token = append.token(index);
+                   append.write_new_length(index);
                    if (!append.is_written(token)) continue;
                    const Rotation rotation(routines, append.rope, append.rope_position(token), angles);
                    write_rows(append, token, append.keys, cache.keys, rotation, floats);

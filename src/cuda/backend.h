@@ -18,7 +18,7 @@ std::span<const core::AttentionKernel> attention_kernels();
 std::span<const core::Q8Kernel> q8_kernels();
 
 // These take any alignment that the element type allows.
-void merge(const core::MergeProblem& problem, void* stream);
+void merge(const core::MergeProblem& problem, const core::Launch& launch);
 void append(const core::SlotCopy& copy, void* stream);
 void gather(const core::SlotCopy& copy, void* stream);
 void append_kv(const core::KvAppend& append, void* stream);

@@ -17,7 +17,19 @@ void set_slots(core::KvAppend& append, const AppendKvInputs& inputs, const Tenso
   require_absent("kv_lengths", inputs.kv_lengths);
   require_absent("page_table", inputs.page_table);
   require_absent("q_offsets", inputs.q_offsets);
+  require_absent("new_lengths", inputs.new_lengths);
   append.slots = checked_token_values(Tensor({"slots"}, inputs.slots, k), k);
+}
+
+void set_new_lengths(core::KvAppend& append, const DLTensor* given, const Requests& requests, const Tensor& k) {
+  if (append.q_offsets) reject("new_lengths is given with q_offsets; it needs as many tokens for every request");
+  if (append.tokens == 0 && append.batch > 0) reject("k has shape ", k.shape(), "; new_lengths needs a new token");
+  const core::Indices lengths = requests.checked_values({"new_lengths"}, given);
+  if (lengths.is_64_bit) reject("new_lengths has dtype int64; it must be int32");
+  if (append.batch > 0 && lengths.data == append.kv_lengths.data) {
+    reject("new_lengths starts where kv_lengths does; they must not overlap");
+  }
+  append.new_lengths = reinterpret_cast<std::int32_t*>(Tensor({"new_lengths"}, given).data());
 }
 
 void set_lengths(core::KvAppend& append, const AppendKvInputs& inputs, const Tensor& k, const Tensor& k_cache) {
@@ -28,6 +40,7 @@ void set_lengths(core::KvAppend& append, const AppendKvInputs& inputs, const Ten
   append.kv_lengths = requests.checked_values({"kv_lengths"}, inputs.kv_lengths);
   append.page_table = checked_positions(k_cache, inputs.page_table, requests);
   if (inputs.page_table != nullptr) append.page_size = core::Divisor(k_cache.count(1));
+  if (inputs.new_lengths != nullptr) set_new_lengths(append, inputs.new_lengths, requests, k);
 }
 
 void require_writable(const Tensor& k_cache, const Tensor& v_cache) {

@@ -165,7 +165,7 @@ class CudaBackend final : public Backend {
 
   void merge(const core::MergeProblem& problem, const core::Launch& launch) const override {
     const gpu::DeviceScope scope(launch.device.index);
-    gpu::merge(problem, launch.stream);
+    gpu::merge(problem, launch);
   }
 
   void append(const core::SlotCopy& copy, const core::Launch& launch) const override {

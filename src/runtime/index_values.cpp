@@ -175,6 +175,9 @@ void check_index_values(const core::SlotCopy& copy) {
 void check_index_values(const core::KvAppend& append) {
   const core::PageTable& table = append.page_table;
   for (int index = 0; append.kv_lengths && index < append.batch; ++index) {
+    if (append.new_lengths != nullptr) {
+      check_length(append.kv_lengths, index, table.capacity - append.q_len.value(), "to leave room for the new tokens");
+    }
     check_length(append.kv_lengths, index, table.capacity,
                  table.pages ? kTableRow : "the positions that k_cache has for a request");
     if (append.q_offsets) check_offsets({"q_offsets", append.q_offsets, "k", append.tokens}, index);

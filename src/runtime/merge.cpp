@@ -26,10 +26,12 @@ void merge(std::span<const Results> parts, const Results& results, const MergeOp
     checked[index] = {.out = runtime::checked_out(out, first),
                       .lse = runtime::checked_lse(Tensor({"lse", index}, parts[index].lse, first), first)};
   }
+  const bool may_narrow = first.float_dtype() == core::Dtype::kFloat32;
+  const Tensor model = may_narrow ? first.with_dtype(Tensor({"out"}, results.out).float_dtype()) : first;
   const core::MergeProblem problem{
       .parts = {checked.data(), parts.size()},
       .part_dtype = first.float_dtype(),
-      .results = runtime::checked_results(runtime::Purpose::kRun, results, options.sinks, first),
+      .results = runtime::checked_results(runtime::Purpose::kRun, results, options.sinks, model),
       .batch = rank == 4 ? first.count(0) : 1,
       .tokens = first.count(rank - 3),
       .heads = first.count(rank - 2),

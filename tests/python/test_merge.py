@@ -107,6 +107,15 @@ def test_halves_of_a_context_merge_into_the_whole(target):
     whole.expected.check(*merge(target.memory, halves, sink_logits=whole.options["sink_logits"]))
 
 
+@pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
+def test_fp32_parts_are_rounded_once_to_a_narrow_output(memory, dtype):
+    parts = random_parts(5, dtype=FP32)
+    wide, lse = merge(memory, parts)
+    assert_same_bits(merge(memory, parts, out_dtype=dtype), [wide.astype(dtype), lse])
+    allocated = lt.merge(put_parts(memory, parts), out_dtype=memory.dtype(dtype))
+    assert_same_bits(memory.get_all(allocated), [wide.astype(dtype), lse])
+
+
 # What to change in a good call, given a function that makes tensors; the error; and the argument that it names.
 BAD_CALLS = {
     "no_parts": (lambda new: {"parts": []}, ValueError, "parts"),

@@ -124,13 +124,15 @@ def flash_attn_with_kvcache(
         require_given("appending needs k, v and cache_seqlens", k=k, v=v, cache_seqlens=cache_seqlens)
         k, v = _dense_rows(_BATCHED, k=k, v=v)
         cached = _lengths(cache_seqlens, q)
-        lengths = cached + k.shape[1]
         rope: dict[str, Any] = {}
         if rotary_cos is not None or rotary_sin is not None:
             require_given("a rotation needs both tables", rotary_cos=rotary_cos, rotary_sin=rotary_sin)
             rope = {"cos": rotary_cos, "sin": rotary_sin, "interleaved": rotary_interleaved}
             q = _rotated(q, cached, rope, is_in_sequence=causal or max(options["window"]) >= 0)
-        lt.append_kv(k, v, k_cache, v_cache, kv_lengths=lengths, page_table=block_table, **rope)
+        lengths = cached
+        if k.shape[1] > 0 or v.shape[1] > 0:
+            lengths = cached.new_empty(batch, dtype=torch.int32)
+            lt.append_kv(k, v, k_cache, v_cache, kv_lengths=cached, page_table=block_table, new_lengths=lengths, **rope)
 
     options |= {"page_table": block_table, "kv_lengths": lengths, "kv_starts": cache_leftpad}
     out, lse = _attend(q, k_cache, v_cache, options | {"splits": num_splits or None})
@@ -180,7 +182,7 @@ def _lengths(cache_seqlens: Any, q: torch.Tensor) -> torch.Tensor:
     if isinstance(cache_seqlens, int):
         return q.new_full(q.shape[:1], cache_seqlens, dtype=torch.int32)
     require_axes("cache_seqlens", cache_seqlens, "batch")
-    if len(cache_seqlens) != len(q):
+    if cache_seqlens.shape[0] != q.shape[0]:
         raise ValueError(
             f"cache_seqlens has {len(cache_seqlens)} entries; it must have one for each of {len(q)} requests"
         )

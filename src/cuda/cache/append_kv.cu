@@ -54,6 +54,7 @@ template <int kRun>
 __global__ void __launch_bounds__(kMostThreads) append_kv_kernel(const __grid_constant__ AppendParams params) {
   const core::KvAppend& append = params.append;
   const core::NewToken token = append.token(static_cast<int>(blockIdx.x));
+  if (threadIdx.x == 0) append.write_new_length(static_cast<int>(blockIdx.x));
   if (!append.is_written(token)) return;
   const int key_runs = append.cache.heads * params.key_runs.value();
   const int runs = key_runs + append.cache.heads * params.value_runs.value();

@@ -5,6 +5,7 @@
 
 #include "cuda/backend.h"
 #include "cuda/launch.cuh"
+#include "cuda/matmul/early_start.cuh"
 #include "cuda/tile/elements.cuh"
 #include "cuda/tile/threads.cuh"
 
@@ -13,6 +14,7 @@ namespace {
 
 constexpr int kWarps = 4;
 constexpr int kWideVector = 8;
+constexpr int kPartsAtOnce = 4;  // whose loads are in flight together
 static_assert(core::MergeProblem::kMaxParts <= kWarpSize);
 
 struct Params {
@@ -23,6 +25,8 @@ struct Params {
 
 template <int kVector>
 __global__ void __launch_bounds__(kWarps* kWarpSize) merge_parts_kernel(const __grid_constant__ Params params) {
+  let_next_kernel_start();
+  wait_for_previous_kernel();
   const core::MergeProblem& problem = params.problem;
   const std::int64_t row = std::int64_t{blockIdx.x} * kWarps + threadIdx.x / kWarpSize;
   const std::int64_t token = row / problem.heads;
@@ -42,12 +46,21 @@ __global__ void __launch_bounds__(kWarps* kWarpSize) merge_parts_kernel(const __
   for (int first = 0; first < problem.width; first += kWarpSize * kVector) {
     const int column = first + lane_index() * kVector;
     Packet<float, kVector> sum{};
-    for (int part = 0; part < params.part_count; ++part) {
-      const float weight = __shfl_sync(kAllLanes, own_weight, part);
-      if (weight == 0 || column >= problem.width) continue;  // the output of an empty part may hold anything
-      const auto values = load_floats<kVector>(row_of(params.parts[part].out), column, problem.part_dtype);
+    for (int part = 0; part < params.part_count; part += kPartsAtOnce) {
+      float weights[kPartsAtOnce];
+      Packet<float, kVector> values[kPartsAtOnce]{};
 #pragma unroll
-      for (int i = 0; i < kVector; ++i) sum.values[i] = fmaf(values.values[i], weight, sum.values[i]);
+      for (int next = 0; next < kPartsAtOnce; ++next) {
+        weights[next] = __shfl_sync(kAllLanes, own_weight, part + next);
+        // The output of an empty part may hold anything.
+        if (part + next >= params.part_count || weights[next] == 0 || column >= problem.width) continue;
+        values[next] = load_floats<kVector>(row_of(params.parts[part + next].out), column, problem.part_dtype);
+      }
+#pragma unroll
+      for (int next = 0; next < kPartsAtOnce; ++next) {
+#pragma unroll
+        for (int i = 0; i < kVector; ++i) sum.values[i] = fmaf(values[next].values[i], weights[next], sum.values[i]);
+      }
     }
     if (column < problem.width) store_floats(result.out(), column, problem.results.dtype, sum, factor);
   }
@@ -60,12 +73,15 @@ bool suits_wide_vectors(const core::MergeProblem& problem) {
 
 }  // namespace
 
-void merge(const core::MergeProblem& problem, void* stream) {
+void merge(const core::MergeProblem& problem, const core::Launch& launch) {
   Params params{.problem = problem, .part_count = static_cast<int>(problem.parts.size())};
   std::ranges::copy(problem.parts, params.parts);
   const std::int64_t rows = std::int64_t{problem.batch} * problem.tokens * problem.heads;
-  const Grid grid{.blocks = dim3(core::ceil_div<std::int64_t>(rows, kWarps)), .threads = kWarps * kWarpSize};
-  launch(suits_wide_vectors(problem) ? merge_parts_kernel<kWideVector> : merge_parts_kernel<1>, grid, stream, params);
+  const Grid grid{.blocks = dim3(core::ceil_div<std::int64_t>(rows, kWarps)),
+                  .threads = kWarps * kWarpSize,
+                  .starts_early = can_start_early(launch.device)};
+  gpu::launch(suits_wide_vectors(problem) ? merge_parts_kernel<kWideVector> : merge_parts_kernel<1>, grid,
+              launch.stream, params);
 }
 
 }  // namespace latentia::gpu
