@@ -5,7 +5,6 @@ from typing import Any, NamedTuple, Self
 
 from latentia._call import DTYPE_OF_FORMAT, Call, dtype_name, open_call
 from latentia._frameworks import Tensor
-from latentia._native import rows_from
 from latentia._options import number_or_tensor
 
 # A cache goes to the compiled library as its format's code with two flags, its rope_dim and these tensors.
@@ -87,7 +86,7 @@ class LatentCache:
         rope_first: bool = False,
         dtype: Any = None,
     ) -> None:
-        if format is None and dtype_name(getattr(data, "dtype", "")) == "float8_e4m3fn":
+        if format is None and getattr(data, "itemsize", 1) == 1 and _is_e4m3(data):
             format = "fp8"
         coded = _coded_format(format)
         if not isinstance(rope_first, bool):
@@ -99,9 +98,12 @@ class LatentCache:
         self.data, self.rope = data, rope
         self.scale = number_or_tensor("scale", scale)
         call = open_call("cache.data", data, None)
-        [description] = rows_from(call.library.describe_cache, self._format_code, rope_dim, *self._memory(call))
-        self.format, self.pages, self.page_size, self.latent_dim, self.rope_dim, self.value_dim = description[:-1]
-        self._has_block_scales = bool(description[-1])
+        described: list[Any] = []
+        call.library.describe_cache(
+            lambda *row: described.extend(row), self._format_code, rope_dim, *self._memory(call)
+        )
+        name, self.pages, self.page_size, self.latent_dim, self.rope_dim, self.value_dim, has_block_scales = described
+        self.format, self._has_block_scales = str(name), bool(has_block_scales)
         if format not in (None, self.format):
             raise ValueError(f"format is {format!r} and data has dtype {dtype_name(data.dtype)}; they must agree")
         self._out_width = None if self.value_dim == self.latent_dim else self.value_dim
@@ -228,13 +230,17 @@ class LatentCache:
         """The converted data, rope and scale."""
         convert = call.write if writes else call.read
         scale = self.scale
-        if type(scale) is not float:
+        if scale is not None and type(scale) is not float:
             scale = (convert if writes and self._has_block_scales else call.read)("cache.scale", scale)
         return convert("cache.data", self.data), convert("cache.rope", self.rope), scale
 
 
 def not_a_cache(name: str, given: object) -> TypeError:
     return TypeError(f"{name} is of type {type(given).__name__}; it must be a LatentCache")
+
+
+def _is_e4m3(data: Tensor) -> bool:
+    return dtype_name(getattr(data, "dtype", "")) == "float8_e4m3fn"
 
 
 def _coded_format(format: str | None) -> _CodedFormat | None:

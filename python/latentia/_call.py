@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from latentia._frameworks import Tensor, framework_of, is_compiling, is_on_gpu
+from latentia._frameworks import Tensor, framework_of, is_compiling, is_on_gpu, is_plain
 from latentia._native import library
 
 DTYPE_OF_FORMAT = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
@@ -66,8 +66,8 @@ class Call:
 
     def read(self, name: str, tensor: Tensor) -> Tensor:
         """Converts a tensor for the compiled library. None stays None."""
-        if tensor is None:
-            return None
+        if tensor is None or is_plain(tensor):
+            return tensor
         framework = framework_of(name, tensor)
         try:
             exported = framework.export(name, tensor, self.stream)
@@ -79,7 +79,9 @@ class Call:
 
     def write(self, name: str, tensor: Tensor) -> Tensor:
         """The same for a tensor of the caller's that the call writes."""
-        if tensor is not None and not framework_of(name, tensor).is_writable(tensor):
+        if tensor is None or is_plain(tensor):
+            return tensor
+        if not framework_of(name, tensor).is_writable(tensor):
             raise ValueError(f"{name} is a read-only {type(tensor).__name__}; this call writes to it")
         return self.read(name, tensor)
 

@@ -220,6 +220,13 @@ def is_on_gpu(tensor: Tensor) -> bool:
 DIRECT_TYPE = torch.Tensor if torch is not None and hasattr(torch.Tensor, "__dlpack_c_exchange_api__") else None
 
 
+def is_plain(tensor: Tensor) -> bool:
+    """Whether the compiled library takes it as it is."""
+    return (
+        type(tensor) is DIRECT_TYPE and tensor.layout is torch.strided and not (tensor.requires_grad or tensor.is_meta)
+    )
+
+
 # True only in the code that torch.compile traces. Without PyTorch, bool() is the cheapest function that says False.
 is_compiling: Callable[[], bool] = bool if torch is None else torch.compiler.is_dynamo_compiling
 
@@ -227,5 +234,5 @@ is_compiling: Callable[[], bool] = bool if torch is None else torch.compiler.is_
 def contiguous_like(tensor: Tensor, width: int | None) -> Tensor:
     """For a tensor of DIRECT_TYPE. A `width` replaces its last dimension."""
     if width is not None:
-        return tensor.new_empty((*tensor.shape[:-1], width))
+        return tensor.new_empty(*tensor.shape[:-1], width)  # PyTorch parses a tuple more slowly
     return torch.empty_like(tensor, memory_format=torch.contiguous_format)

@@ -47,6 +47,6 @@ def _checked_pairs(parts: Iterable[tuple[Tensor, Tensor]]) -> list[tuple[Tensor,
     if not pairs:
         raise ValueError("parts is empty; it must hold at least one (out, lse) pair")
     for index, pair in enumerate(pairs):
-        if not isinstance(pair, tuple | list) or len(pair) != 2:
+        if not isinstance(pair, (tuple, list)) or len(pair) != 2:
             raise TypeError(f"parts[{index}] is of type {type(pair).__name__}; it must be an (out, lse) pair")
     return pairs

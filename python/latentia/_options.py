@@ -13,7 +13,7 @@ def is_top_left(align: Any) -> bool:
 
 
 def window_sides(window: Any) -> tuple[int | None, int | None]:
-    if isinstance(window, tuple | list):
+    if isinstance(window, (tuple, list)):
         if len(window) != 2:
             raise ValueError(f"window is {window!r}; a two-sided window must be (left, right)")
         return window[0], window[1]

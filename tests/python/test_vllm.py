@@ -1,8 +1,15 @@
-"""The vLLM plugin, in vLLM's own layers on two CPU processes, and on one GPU. Without vLLM, only its warning."""
+"""The vLLM plugin: in vLLM's layers on two CPU processes and on one GPU, and in whole engines on the CPU.
+
+Without vLLM, only its warning is tested.
+"""
 
 import importlib
+import json
 import os
+import subprocess
+import sys
 from importlib import metadata
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -34,12 +41,16 @@ def scenario(device, name, *arguments):
     return getattr(importlib.import_module("vllm_scenarios"), name)(*arguments)
 
 
-@pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=ON_GPU)])
-def run(request, tmp_path_factory):
+@pytest.fixture(scope="module")
+def needs_vllm():
     try:
         require("vllm", plugin.VLLM_VERSIONS, extra="vllm")
     except ImportError as error:
         pytest.skip(str(error))
+
+
+@pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=ON_GPU)])
+def run(request, tmp_path_factory, needs_vllm):
     ranks = 2 if request.param == "cpu" else 1
 
     def run_scenario(name, arguments, *others):
@@ -118,3 +129,23 @@ def test_sparse_mla_after_the_dense_prefill_of_a_short_prompt(run):
 )
 def test_refuses_when_the_model_is_built(run, backend, arguments, options, message):
     run("refused", arguments, backend, options, message)
+
+
+TWO_RANKS = {"tensor_parallel_size": 2}
+
+
+@pytest.mark.parametrize(
+    ("model_type", "arguments"),
+    [
+        pytest.param("llama", {"dtype": "float16"}, id="llama in fp16"),
+        pytest.param("llama", {"kv_cache_dtype": "fp8"}, id="fp8"),
+        pytest.param("llama", {"pipeline_parallel_size": 2}, id="pipeline"),
+        pytest.param("gemma2", TWO_RANKS, id="windows and a soft cap"),
+        pytest.param("qwen3", TWO_RANKS | CONTEXT_PARALLEL, id="context parallel"),
+        pytest.param("deepseek_v3", TWO_RANKS, id="deepseek"),
+    ],
+)
+def test_whole_engine_matches_transformers(needs_vllm, model_type, arguments):
+    arguments = arguments | {"attention_backend": "LATENTIA_MLA" if model_type == "deepseek_v3" else "LATENTIA"}
+    command = [sys.executable, Path(__file__).with_name("vllm_engine.py"), model_type, json.dumps(arguments)]
+    subprocess.run(command, check=True, timeout=300)

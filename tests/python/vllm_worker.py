@@ -1,66 +1,17 @@
-"""One vLLM worker's attention, built by vLLM's own configuration, planner and runner code, on a platform of our own.
+"""One vLLM worker's attention, built by vLLM's own configuration, planner and runner code. For child processes."""
 
-Only child processes import this, because it sets the environment. LATENTIA_TEST_DEVICE puts its tensors on a GPU.
-"""
+from vllm_platform import DEVICE, BarePlatform  # isort: skip (it must come before vLLM)
 
 import contextlib
 import itertools
 import json
-import os
 import tempfile
 from pathlib import Path
 
-DEVICE = os.environ.get("LATENTIA_TEST_DEVICE", "cpu")
-os.environ |= {"VLLM_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1", "HF_HUB_OFFLINE": "1"}
-if DEVICE == "cpu":  # vLLM's Triton kernels are then interpreted
-    os.environ |= {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"}
-
-import torch  # noqa: E402
-import vllm.platforms  # noqa: E402
-from triton.runtime import interpreter, jit  # noqa: E402
-from vllm.platforms.interface import DeviceCapability, Platform, PlatformEnum  # noqa: E402
-
-
-class BarePlatform(Platform):
-    """It needs none of vLLM's compiled code, and accepts a back end as the CUDA platform does."""
-
-    _enum = PlatformEnum.OOT
-    device_name = device_type = DEVICE
-    dispatch_key = DEVICE.upper()
-    dist_backend = "gloo"
-
-    @classmethod
-    def get_attn_backend_cls(cls, selected_backend, attn_selector_config, num_heads=None):
-        options = attn_selector_config._asdict() | {"device_capability": DeviceCapability(9, 0)}
-        reasons = selected_backend.get_class().validate_configuration(**options)
-        if DEVICE == "cpu":  # the build may have no GPU kernels
-            reasons = [reason for reason in reasons if "compute capability" not in reason]
-        if reasons:
-            raise ValueError(reasons)
-        return selected_backend.get_path()
-
-    @classmethod
-    def get_mla_prefill_backend_cls(cls, selector_config):
-        from vllm.v1.attention.backends.mla.prefill.cpu_sdpa import CPUSDPAMLAPrefillBackend
-
-        return CPUSDPAMLAPrefillBackend
-
-    @classmethod
-    def opaque_attention_op(cls):
-        return True
-
-    @classmethod
-    def support_hybrid_kv_cache(cls):
-        return True
-
-    @classmethod
-    def is_pin_memory_available(cls):
-        return False
-
+import torch
+import vllm.platforms
 
 vllm.platforms.current_platform = BarePlatform()
-# vLLM reads this attribute of compiled kernels, which interpreted ones lack.
-interpreter.InterpretedFunction.constexprs = property(lambda kernel: jit.JITFunction(kernel.fn).constexprs)
 
 from vllm.config import set_current_vllm_config  # noqa: E402
 from vllm.distributed import parallel_state  # noqa: E402

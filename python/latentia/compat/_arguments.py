@@ -25,4 +25,4 @@ def require_given(reason: str, **arguments: object) -> None:
 def heads_first_lse(q: torch.Tensor) -> torch.Tensor:
     """An uninitialised LSE, `[B, H, S]` or `[H, T]`. An operator fills its `.mT`."""
     *batch, tokens, heads, _ = q.shape
-    return q.new_empty((*batch, heads, tokens), dtype=torch.float32)
+    return q.new_empty(*batch, heads, tokens, dtype=torch.float32)

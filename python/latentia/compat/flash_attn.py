@@ -111,7 +111,8 @@ def flash_attn_with_kvcache(
         require_axes("cache_batch_idx", cache_batch_idx, "batch")
         block_table = cache_batch_idx.unsqueeze(1)  # each request's row of the cache is its one page
     elif block_table is None:
-        k_cache, v_cache = k_cache[:batch], v_cache[:batch]
+        if not k_cache.shape[0] == v_cache.shape[0] == batch:
+            k_cache, v_cache = k_cache[:batch], v_cache[:batch]
     else:
         require_axes("block_table", block_table, "batch", "blocks")
 
@@ -128,15 +129,18 @@ def flash_attn_with_kvcache(
         if rotary_cos is not None or rotary_sin is not None:
             require_given("a rotation needs both tables", rotary_cos=rotary_cos, rotary_sin=rotary_sin)
             rope = {"cos": rotary_cos, "sin": rotary_sin, "interleaved": rotary_interleaved}
-            q = _rotated(q, cached, rope, is_in_sequence=causal or max(options["window"]) >= 0)
+            q = _rotated(q, cached, rope, is_in_sequence=causal or options["window"] is not None)
         lengths = cached
         if k.shape[1] > 0 or v.shape[1] > 0:
             lengths = cached.new_empty(batch, dtype=torch.int32)
             lt.append_kv(k, v, k_cache, v_cache, kv_lengths=cached, page_table=block_table, new_lengths=lengths, **rope)
 
-    options |= {"page_table": block_table, "kv_lengths": lengths, "kv_starts": cache_leftpad}
-    out, lse = _attend(q, k_cache, v_cache, options | {"splits": num_splits or None})
-    return (out, lse) if return_softmax_lse else out
+    lse = heads_first_lse(q) if return_softmax_lse else None
+    out, _ = lt.attention(
+        q, k_cache, v_cache, page_table=block_table, kv_lengths=lengths, kv_starts=cache_leftpad,
+        splits=num_splits or None, lse=None if lse is None else lse.mT, empty_lse=math.inf, **options,
+    )  # fmt: skip
+    return out if lse is None else (out, lse)
 
 
 def _dense_rows(axes: tuple[str, ...], **tensors: Any) -> list[torch.Tensor]:
@@ -153,8 +157,8 @@ def _logits(
         left, right = map(operator.index, window_size)  # callers also pass a tensor of two
     except (TypeError, ValueError):
         raise ValueError(f"window_size is {window_size!r}; it must be two integers, (left, right)") from None
-    cap = softcap or None
-    return {"scale": scale, "causal": causal, "window": (left, right), "softcap": cap, "alibi_slopes": alibi_slopes}
+    window, cap = None if left < 0 and right < 0 else (left, right), softcap or None
+    return {"scale": scale, "causal": causal, "window": window, "softcap": cap, "alibi_slopes": alibi_slopes}
 
 
 def _forward(
@@ -166,16 +170,11 @@ def _forward(
         if q.is_cuda and torch.cuda.is_current_stream_capturing():
             raise NotImplementedError(f"dropout_p is {dropout} in a CUDA graph, whose replays would repeat one mask")
         options = options | {"dropout": dropout, "dropout_seed": int(torch.randint(1 << 62, (), device="cpu"))}
-    out, lse = _attend(q, k, v, options)
-    return (out, lse, q.new_empty(0)) if returns_lse else out
-
-
-def _attend(
-    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, options: dict[str, Any]
-) -> tuple[torch.Tensor, torch.Tensor]:
+    if not returns_lse:
+        return lt.attention(q, k, v, **options)[0]
     lse = heads_first_lse(q)
     out, _ = lt.attention(q, k, v, lse=lse.mT, empty_lse=math.inf, **options)
-    return out, lse
+    return out, lse, q.new_empty(0)
 
 
 def _lengths(cache_seqlens: Any, q: torch.Tensor) -> torch.Tensor:

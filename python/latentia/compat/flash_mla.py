@@ -69,7 +69,7 @@ def flash_mla_with_kvcache(
         raise TypeError(f"tile_scheduler_metadata is of type {kind}; it must come from this module's get_mla_metadata")
     require_absent("it must be None, as get_mla_metadata returns it", num_splits=num_splits)
     if out is None:
-        out = q.new_empty((*q.shape[:-1], head_dim_v), dtype=torch.bfloat16 if q.element_size() == 1 else None)
+        out = q.new_empty(*q.shape[:-1], head_dim_v, dtype=torch.bfloat16 if q.element_size() == 1 else None)
     lse = heads_first_lse(q)
     scale = q.shape[-1] ** -0.5 if softmax_scale is None else softmax_scale
 

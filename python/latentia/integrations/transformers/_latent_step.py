@@ -25,12 +25,17 @@ _NORM_OF_LAYER = {
 def shorten_decode(module: Any) -> None:
     """A layer whose forward is already replaced, as accelerate's are, keeps it."""
     kind = type(module)
-    if kind.__name__ in _NORM_OF_LAYER and kind.__module__.startswith("transformers.") and "forward" not in vars(module):
+    if (
+        kind.__name__ in _NORM_OF_LAYER
+        and kind.__module__.startswith("transformers.")
+        and "forward" not in vars(module)
+    ):
         module.forward = functools.partial(_forward, module)
 
 
 def _forward(
-    module: Any, hidden_states: torch.Tensor, position_embeddings: Any, attention_mask: Mask = None, *rest: Any, **given: Any
+    module: Any, hidden_states: torch.Tensor, position_embeddings: Any, attention_mask: Mask = None, *rest: Any,
+    **given: Any
 ) -> Any:  # fmt: skip
     if (
         not torch.compiler.is_compiling()  # a compiler does better with transformers' own operations

@@ -56,7 +56,11 @@ class LatentiaSparseMlaImpl(LatentLayer, SparseMLACommonImpl):
 
 
 class LatentiaSparseMlaBackend(AttentionBackend):
-    supported_kv_cache_dtypes: ClassVar[list[str]] = [*AttentionBackend.supported_kv_cache_dtypes, *PLAIN_FP8, "fp8_ds_mla"]
+    supported_kv_cache_dtypes: ClassVar[list[str]] = [
+        *AttentionBackend.supported_kv_cache_dtypes,
+        *PLAIN_FP8,
+        "fp8_ds_mla",
+    ]
     supports_compute_capability = staticmethod(has_kernels)
     customize_spec = staticmethod(align_blocks_to_rows)
 
