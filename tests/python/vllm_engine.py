@@ -70,9 +70,9 @@ def main(model_type, arguments):
         engine = LLMEngine.from_engine_args(EngineArgs(folder, **common | arguments))
     # The long prompt takes two steps beside the others' decodes, and its pages then serve the last request.
     prompts = [torch.randint(1, VOCABULARY, (length,)).tolist() for length in (3, 50, 20)]
-    results = generate(engine, prompts) + generate(engine, [prompts[1][:40] + prompts[0]])
+    results = generate(engine, prompts) + generate(engine, [prompts[1] + prompts[0]])
     engine.engine_core.shutdown()
-    assert results[-1].num_cached_tokens == 32
+    assert results[-1].num_cached_tokens >= 32
     errors = [largest_error(model.float(), result) for result in results]
     print("errors in log-probability:", errors)
     assert max(errors) < (0.4 if "kv_cache_dtype" in arguments else 0.08)

@@ -58,3 +58,11 @@ class BarePlatform(Platform):
 
 # vLLM reads this attribute of compiled kernels, which interpreted ones lack.
 interpreter.InterpretedFunction.constexprs = property(lambda kernel: jit.JITFunction(kernel.fn).constexprs)
+
+
+def load_under_boolean_mask(builder, pointers, mask, *rest, load=interpreter.InterpreterBuilder.create_masked_load):
+    """The interpreter joins a scalar condition and a vector into integers, which its own load then refuses."""
+    return load(builder, pointers, interpreter.TensorHandle(mask.data.astype(bool), mask.dtype), *rest)
+
+
+interpreter.InterpreterBuilder.create_masked_load = load_under_boolean_mask
