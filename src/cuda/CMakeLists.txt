@@ -4,10 +4,13 @@ set(host_sources device.cpp mla/kernels.cpp mla/layout.cpp mla/refusals.cpp tile
 set(hopper_sources
     mla/instances/rows16.cu
     mla/instances/rows16_coded.cu
+    mla/instances/rows16_fp8.cu
     mla/instances/rows32.cu
     mla/instances/rows32_coded.cu
+    mla/instances/rows32_fp8.cu
     mla/instances/rows64.cu
     mla/instances/rows64_coded.cu
+    mla/instances/rows64_fp8.cu
     mla/instances/rows64_paired.cu
     mla/instances/sparse_rows16.cu
     mla/instances/sparse_rows16_fp8.cu

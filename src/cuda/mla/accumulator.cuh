@@ -18,7 +18,7 @@ template <class Mainloop, class Rows>
 struct Accumulator {
   using Sums = typename Mainloop::Sums;
   using Run = Packet<float, Sums::kAdjacent>;
-  using Latest = SharedStates<Rows::kCount, Sums::kWarpsPerRow>;
+  using Latest = SharedStates<Rows::kCount, Mainloop::Scores::kWarpsPerRow>;
   static constexpr int kWidth = Mainloop::kValueWidth;
 
   Sums sums = {};
@@ -47,7 +47,7 @@ struct Accumulator {
       const int row = Sums::state_row(late_thread_index(), j);
       states[j].mass = latest.masses[0][row];
 #pragma unroll
-      for (int warp = 1; warp < Sums::kWarpsPerRow; ++warp) states[j].mass += latest.masses[warp][row];
+      for (int warp = 1; warp < Mainloop::Scores::kWarpsPerRow; ++warp) states[j].mass += latest.masses[warp][row];
       if (states[j].mass == 0) states[j].peak = -core::kInf;
     }
   }

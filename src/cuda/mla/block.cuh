@@ -20,6 +20,12 @@ inline constexpr int kScoreVoteBarrier = 1;
 inline constexpr unsigned kScoreWarpsBarrier = 0;
 inline constexpr unsigned kQueriesRequestedBarrier = 1;
 
+// A warp's place among those that load keys. It is past them all for any other warp.
+template <class Config>
+__device__ __forceinline__ unsigned loader_index() {
+  return warp_index() - (Config::kValue.has_loaders() ? kFirstLoaderWarp : 0);
+}
+
 // This block's kRows rows of a unit. Those past the unit's end compute on zeros and are never results.
 template <class Params, int kRows>
 struct BlockRows {

@@ -15,7 +15,8 @@ struct NarrowedQuery {
 // Eight adjacent lanes convert a row in place, each the chunks that it copied. A bf16 row is scaled by a power of two
 // that puts its largest value at the top of fp16's range.
 // A key's thread has adjacent codes, where wgmma expects pairs that lie 8 apart, so each kSpan chunks are dealt anew.
-template <int kSpan, int kRows, int kSlabs>
+// Every other pair of a key's values is decoded kOddPairExcess too large, which the query makes up for.
+template <int kSpan, int kOddPairExcess, int kRows, int kSlabs>
 __device__ __forceinline__ NarrowedQuery narrow_query(Slab<kRows> (&slabs)[kSlabs], int row, int chunk,
                                                       core::Dtype dtype) {
   std::uint32_t words[kSlabs][4];
@@ -44,10 +45,11 @@ __device__ __forceinline__ NarrowedQuery narrow_query(Slab<kRows> (&slabs)[kSlab
   __syncwarp();
 #pragma unroll
   for (int i = 0; i < 4 * kSlabs; ++i) {
-    const std::uint32_t word = words[i / 4][i % 4];
+    __half2 pair = pair_of<__half2>(words[i / 4][i % 4]);
+    sum += __low2float(pair) + __high2float(pair);
+    if (kOddPairExcess > 1 && i % 2 == 1) pair *= __float2half2_rn(1.0F / kOddPairExcess);
     uint4& to = slabs[i / 4].chunk(row, chunk / kSpan * kSpan + i % kSpan);
-    reinterpret_cast<std::uint32_t*>(&to)[chunk % kSpan * (4 / kSpan) + i % 4 / kSpan] = word;
-    sum += __low2float(pair_of<__half2>(word)) + __high2float(pair_of<__half2>(word));
+    reinterpret_cast<__half2*>(&to)[chunk % kSpan * (4 / kSpan) + i % 4 / kSpan] = pair;
   }
   return {factor, factor * reduce_lanes<1, kSlabChunks / 2>(sum, kSum)};
 }

@@ -7,6 +7,7 @@
 
 #include "cuda/mla/coded_queries.cuh"
 #include "cuda/mla/codes.cuh"
+#include "cuda/mla/row_major.cuh"
 #include "cuda/mla/transposed.cuh"
 
 namespace latentia::gpu {
@@ -14,38 +15,48 @@ namespace latentia::gpu {
 template <class Codes, int kRows, int kQueryBytes>
 struct CodedRows {
   using Element = typename Codes::Element;  // of the weights
-  using Keys = KeyTile<64, 512 * Codes::kBits / 16, kRows, Codes::kBits>;
-  using Tile = std::conditional_t<Codes::kIsAffine, AffineTile<Keys>, Keys>;
-  using Scores = RowsOnN<kRows, 1>;
+  using CodeTile = KeyTile<64, 512 * Codes::kBits / 16, kRows, Codes::kBits>;
+  using Tile = std::conditional_t<Codes::kIsAffine, AffineTile<CodeTile>, CodeTile>;
   static constexpr int kBlocks = 4;
   using Sums = RowsOnNAdjacent<kRows, kBlocks>;
   static constexpr int kValueWidth = 512;
 
   static constexpr bool kCanFail = false;
   static constexpr bool kTensorBound = kRows == 64;
-  static constexpr bool kTakesTurns = kRows == 64;
+  static constexpr bool kTakesTurns = true;
 
-  // Keeps small weights out of fp16's subnormal range. The largest still fit, headroom included.
-  static constexpr float kWeightGain = 128;
+  static constexpr int kLift = 7;  // the largest weights still fit fp16, headroom included
 
   __device__ __forceinline__ static float cache_scale(const core::PagedCache& cache) {
     return Codes::kIsAffine ? 1 : core::read_scale(cache, {0, 0}, 0);
   }
   __device__ __forceinline__ static float value_gain(const core::PagedCache& cache) {
-    return cache_scale(cache) / kWeightGain;
+    return cache_scale(cache) * Codes::kValueShortfall;
   }
 
   static constexpr int kQuerySlabs = kValueWidth * kQueryBytes / kLineBytes;
   using Base = TransposedScoreWarps<kRows, kQuerySlabs, kQueryBytes>;
 
-  class ScoreWarps : public Base {
+  struct RowMajorWarps : RowMajorScoreWarps<cute::float_e4m3_t, Tile> {
+    using RowMajorWarps::RowMajorScoreWarps::RowMajorScoreWarps;
+
+    // What the scores of multiply() must be multiplied by. A hidden key's score would turn 0 into NaN.
+    __device__ __forceinline__ static float factor(const core::MlaProblem& problem) {
+      const float product = cache_scale(problem.cache) * problem.q_scale.read();
+      return product == 0 ? 0x1p-64F : product;
+    }
+  };
+
+  class TransposedWarps : public Base {
    public:
+    using Scores = typename Base::Scores;
+
     struct Storage : Base::Storage {
       alignas(8) float gains[kRows];  // what turns a row's products into its scores
       alignas(8) float sums[kRows];   // of a query's values, which a key's zero multiplies
     };
 
-    __device__ __forceinline__ explicit ScoreWarps(Storage& storage) : Base(storage) {}
+    __device__ __forceinline__ explicit TransposedWarps(Storage& storage) : Base(storage) {}
 
     __device__ __forceinline__ void load_queries(auto rows, auto requested) {
       const core::MlaProblem& problem = rows.params.problem;
@@ -63,7 +74,7 @@ struct CodedRows {
           cutlass::arch::cp_async_wait<kRows / kQueryRowsAtOnce - 1>();
           cutlass::arch::cp_async_fence();  // an empty group, so that the same wait admits the next rows
           const auto [factor, sum] =
-              narrow_query<2 * kWordSteps>(this->storage_.queries, row, thread % kSlabChunks, problem.q_dtype);
+              narrow_query<2 * kWordSteps, Codes::kOddPairExcess>(this->storage_.queries, row, thread % kSlabChunks, problem.q_dtype);
           if (thread % kSlabChunks == 0) {
             storage().gains[row] = key_scale * factor;
             if constexpr (Codes::kIsAffine) storage().sums[row] = sum;
@@ -170,6 +181,9 @@ struct CodedRows {
                                              : tile.rope.chunk(key, chunk));
     }
   };
+
+  using ScoreWarps = std::conditional_t<kRows == 64 && kQueryBytes == 1, RowMajorWarps, TransposedWarps>;
+  using Scores = typename ScoreWarps::Scores;
 
   // A warp has 64 adjacent channels. Of every 16 keys, a thread reads 8 channels of 4.
   __device__ __forceinline__ static void add_values(Tile& tile, int /*half*/, Sums& sums, auto await_turn) {

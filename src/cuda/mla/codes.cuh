@@ -2,7 +2,7 @@
 //
 // For the scores, a thread has a word of each of two keys, and `keys` turns those into fp16 numbers that are
 // kKeyShortfall too small. For the values it has a run of 8 channels of each of four keys, and `values` gives two of
-// those channels.
+// those channels, kValueShortfall too small.
 #pragma once
 
 #include "core/integer_codes.h"
@@ -20,6 +20,8 @@ struct E4m3Codes {
   static constexpr int kBits = 8;
   static constexpr bool kIsAffine = false;
   static constexpr float kKeyShortfall = 1;
+  static constexpr int kOddPairExcess = 1;
+  static constexpr float kValueShortfall = 1;
 
   __device__ __forceinline__ static uint4 keys(std::uint32_t first, std::uint32_t second, int /*step*/) {
     return {word_of(fp16_of_codes<0>(first)), word_of(fp16_of_codes<0>(second)), word_of(fp16_of_codes<1>(first)),
@@ -46,18 +48,22 @@ struct IntegerCodes {
   static constexpr int kBits = kCodeBits;
   static constexpr bool kIsAffine = true;
   static constexpr bool kIsFp16 = std::is_same_v<Element, __half>;
-  static constexpr float kKeyShortfall = kIsFp16 ? 1 : kBits == 8 ? 0x1p24F : 0x1p20F;
+  static constexpr float kKeyShortfall = kIsFp16 ? 1 : 0x1p24F;
+  static constexpr int kOddPairExcess = kIsFp16 || kBits == 8 ? 1 : 16;
+  // Half of bf16's range, so that a scale can make up the rest of a subnormal code's shortfall.
+  static constexpr float kValueShortfall = kIsFp16 || kBits == 8 ? 1 : 0x1p64F;
 
   // A word of int4 codes serves two steps.
   __device__ __forceinline__ static uint4 keys(std::uint32_t first, std::uint32_t second, int step) {
     const auto pair = [&](std::uint32_t word, int side) {
-      const int shift = core::int4_shift(4 * step + 2 * side);
       const int bytes = side == 0 ? 0x5150 : 0x5352;
-      if constexpr (kIsFp16) {
-        const std::uint32_t raised = kBits == 8 ? __byte_perm(word, kUnits, bytes) : raised_nibbles(word >> shift);
-        return word_of(pair_of<__half2>(raised) - pair_of<__half2>(kUnits + kCentre * 0x10001U));
+      if constexpr (kBits == 4) {
+        const std::uint32_t nibbles = word >> core::int4_shift(4 * step);
+        return kIsFp16 ? word_of(fp16_of_nibbles(nibbles, side, kCentre)) : nibbles & nibble_mask(side);
+      } else if constexpr (kIsFp16) {
+        return word_of(pair_of<__half2>(__byte_perm(word, kUnits, bytes)) - pair_of<__half2>(kUnits + kCentre * 0x10001U));
       } else {
-        return kBits == 8 ? __byte_perm(word, 0, bytes) : (shift == 0 ? word << 4 : word >> (shift - 4)) & 0x00f000f0U;
+        return __byte_perm(word, 0, bytes);
       }
     };
     return {pair(first, 0), pair(second, 0), pair(first, 1), pair(second, 1)};
@@ -76,12 +82,17 @@ struct IntegerCodes {
         };
         return pack_pair<Element>(value(key), value(key + 1));
       } else {
-        const auto halves = [](const std::uint32_t* words, int side) {
-          return __byte_perm(words[0], words[1], side == 0 ? 0x5410 : 0x7632);
-        };
-        const Pair codes =
-            pair_of<Pair>(raised_nibbles(halves(runs + key, channel) >> 4 * block)) - pair_of<Pair>(kUnits);
-        return word_of(__hfma2(codes, pair_of<Pair>(halves(pairs + key, 0)), pair_of<Pair>(halves(pairs + key, 1))));
+        const int byte = core::int4_shift(2 * block + channel) / 8;
+        const std::uint32_t nibbles = __byte_perm(runs[key], runs[key + 1], 0x4400 + 0x1111 * byte);
+        const Pair scales = pair_of<Pair>(__byte_perm(pairs[key], pairs[key + 1], 0x5410));
+        const Pair zeros = pair_of<Pair>(__byte_perm(pairs[key], pairs[key + 1], 0x7632));
+        if constexpr (kIsFp16) {
+          return word_of(__hfma2(fp16_of_nibbles(nibbles, block % 2, 0), scales, zeros));
+        } else {
+          const Pair gain = __float2bfloat162_rn(0x1p133 / kValueShortfall / (block % 2 == 0 ? 1 : 16));
+          return word_of(__hfma2(pair_of<Pair>(nibbles & nibble_mask(block % 2)), scales * gain,
+                                 zeros * __float2bfloat162_rn(1 / kValueShortfall)));
+        }
       }
     };
     return {of_keys(0, 0), of_keys(0, 1), of_keys(2, 0), of_keys(2, 1)};
@@ -90,10 +101,15 @@ struct IntegerCodes {
  private:
   using Pair = std::conditional_t<kIsFp16, __half2, __nv_bfloat162>;
   static constexpr int kCentre = 1 << (kBits - 1);
-  static constexpr std::uint32_t kUnits = kIsFp16 ? 0x64006400 : 0x43004300;  // numbers whose last bit is worth 1
+  static constexpr std::uint32_t kUnits = 0x64006400;  // fp16 numbers whose last bit is worth 1
 
-  __device__ __forceinline__ static std::uint32_t raised_nibbles(std::uint32_t word) {
-    return mask_and_flip<0x000f000f, kUnits>(word);
+  // Of the low or the high nibble in the first byte of each half.
+  __device__ __forceinline__ static constexpr std::uint32_t nibble_mask(int side) { return 0x000f000fU << 4 * side; }
+
+  __device__ __forceinline__ static __half2 fp16_of_nibbles(std::uint32_t word, int side, int origin) {
+    const float step = side == 0 ? 1 : 0x1p-4F;
+    const std::uint32_t raised = side == 0 ? mask_and_flip<nibble_mask(0), kUnits>(word) : mask_and_flip<nibble_mask(1), kUnits>(word);
+    return __hfma2(pair_of<__half2>(raised), __float2half2_rn(step), __float2half2_rn(-1024 * step - origin));
   }
 
   // For codes that are counted from `origin`.
@@ -113,17 +129,17 @@ struct IntegerCodes {
 };
 
 // A tile of integer codes, with each key's scale and zero.
-template <class Keys>
-struct AffineTile : Keys {
-  alignas(8) std::uint32_t pairs[Keys::kKeys];
+template <class CodeTile>
+struct AffineTile : CodeTile {
+  alignas(8) std::uint32_t pairs[CodeTile::kKeys];
 
-  // Lane i gives the place of a group's key i % 8. As with load_rows, an unused slot gives zeros and a bad page NaN.
-  __device__ __forceinline__ void load_pairs(const core::PagedCache& cache, KeyPlace place, int group) {
+  // Lane i gives the place of key i of kCount. As with load_rows, an unused slot gives zeros and a bad page NaN.
+  template <int kCount>
+  __device__ __forceinline__ void load_pairs(const core::PagedCache& cache, KeyPlace place, int first_key) {
     const unsigned lane = late_thread_index() % kWarpSize;
     const void* from =
         cache.has_page(place.page) ? static_cast<const void*>(cache.scales.at(place.page, place.row)) : &kNanRow;
-    if (lane < kGroupKeys)
-      cutlass::arch::cp_async_zfill<core::kAffineBytes>(&pairs[group * kGroupKeys + lane], from, place.is_live());
+    if (lane < kCount) cutlass::arch::cp_async_zfill<core::kAffineBytes>(&pairs[first_key + lane], from, place.is_live());
   }
 };
 

@@ -51,8 +51,8 @@ struct Fp8Rows {
     }
 
     // What the scores of multiply() must be multiplied by.
-    __device__ __forceinline__ static float factor(float softmax_scale) {
-      return core::reciprocal(query_gain(softmax_scale) * kKeyGain);
+    __device__ __forceinline__ static float factor(const auto& problem) {
+      return core::reciprocal(query_gain(problem.scale) * kKeyGain);
     }
 
     // Calls `queued` once the tensor cores have work, and `issued` as they near its end. False if the warp must redo().

@@ -9,13 +9,15 @@
 
 namespace latentia::gpu {
 
-// Called by one thread of the team.
+// Called by one warp of the team.
 __device__ __forceinline__ void note_start(const MlaParams& params, const core::Segment& first) {
   const core::Unit& unit = first.unit;
-  const core::Range keys{unit.key_tiles.keys(first.tiles.begin).begin,
-                         min(unit.key_tiles.keys(first.tiles.end - 1).end, unit.keys.window.end)};
-  params.partials.starts()[team_index()] =
-      first.tiles.empty() ? TeamStart{} : TeamStart{params.schedule.units, unit.request_index, keys};
+  const core::Range tiles = warp_uniform(first.tiles);
+  const core::Range keys{unit.key_tiles.keys(tiles.begin).begin,
+                         min(unit.key_tiles.keys(tiles.end - 1).end, unit.keys.window.end)};
+  const TeamStart start = tiles.empty() ? TeamStart{} : TeamStart{params.schedule.units, unit.request_index, keys};
+  if (cute::elect_one_sync()) params.partials.starts()[team_index()] = start;
+  __syncwarp();
 }
 
 // Called by one warp of each block. The team's blocks divide the first groups of keys among them.

@@ -14,7 +14,7 @@
 //                                          beside their softmax instead of delaying them (if the mainloop takes turns)
 //   drained   value warps -> loaders       of the whole cluster: the stage can be loaded again
 //
-// Where value warps load, kQueriesRequestedBarrier holds back all key tiles but the first at the start, or the queries
+// With pages, or where value warps load, kQueriesRequestedBarrier holds back all key tiles but the first at the start, or the queries
 // would queue behind them. In a cluster nobody arrives on `drained` unless another load follows, so no block is
 // signalled after it exits.
 #pragma once
@@ -42,7 +42,7 @@ class HopperMla {
   static constexpr bool kLoadsUnchecked = Feed::kRechecks && !Mainloop::kTensorBound;
   static_assert(Mainloop::Tile::kKeys == kConfig.tile_keys);
 
-  static constexpr int kLoadArrivals = Feed::template kArrivals<typename Mainloop::Tile>;
+  static constexpr int kLoadArrivals = kConfig.tile_keys / kConfig.warp_keys() * kWarpArrivals<typename Mainloop::Tile>;
 
   // Where threads read the keys themselves, each arrives on `drained`. One lane for each value warp would do, but
   // compute-sanitizer then reports the other lanes' reads as racing with the next bulk copy.
@@ -50,9 +50,10 @@ class HopperMla {
   static constexpr int kDrainArrivals = kEveryReaderDrains ? kValueThreads : kValueWarps * kConfig.cluster;
 
   // Whether the sums are off by a factor until they retire.
-  static constexpr bool kHasGains = requires { Mainloop::kWeightGain; };
+  static constexpr bool kHasGains = requires { Mainloop::kLift; };
 
-  static constexpr int kBlockThreads = kConfig.warps() * kWarpSize;
+  static constexpr bool kHoldsKeysBack = Feed::kRechecks || !kConfig.has_loaders();
+  static constexpr int kHoldingThreads = kWarpgroupSize + kConfig.loading_warps() * kWarpSize;
 
   struct Barriers {
     cutlass::arch::ClusterTransactionBarrier loaded;
@@ -123,7 +124,7 @@ class HopperMla {
       const bool loads = kLoadsUnchecked && feed.has_more();
       if constexpr (Feed::kRechecks) {
         const auto page = is_final ? typename Feed::Recheck{} : feed.recheck();
-        if (loads && warp < kValueWarps) load(feed, 0, [] {});
+        if (loads && loader_index<Config>() < kConfig.loading_warps()) load(feed, 0, [] {});
         has_stale_pages = page.then != page.now;
       }
       if (is_final) return;
@@ -152,22 +153,23 @@ class HopperMla {
     cutlass::arch::fence_view_async_shared();
   }
 
-  // Called by one thread of the team.
+  // Called by one warp of the team.
   __device__ __forceinline__ void open_books(const Params& params, const Feed& feed) const {
     if (team_index() >= params.schedule.teams) return;
-    clear_leftovers(params.partials);
+    if (cute::elect_one_sync()) clear_leftovers(params.partials);
+    __syncwarp();
     feed.leave_note();
   }
 
   __device__ __forceinline__ void weigh_keys(const Params& params) {
     typename Mainloop::ScoreWarps warps(storage_);
     float scale_log2 = params.problem.scale * core::kLog2E;
-    if constexpr (Mainloop::kCanFail) scale_log2 = warp_uniform(scale_log2 * warps.factor(params.problem.scale));
+    if constexpr (requires { warps.factor(params.problem); }) {
+      scale_log2 = warp_uniform(scale_log2 * warps.factor(params.problem));
+    }
     Stage stage;
     const auto admit_keys = [] {
-      if constexpr (!kConfig.has_loaders()) {
-        cutlass::arch::NamedBarrier::arrive(kBlockThreads, kQueriesRequestedBarrier);
-      }
+      if constexpr (kHoldsKeysBack) cutlass::arch::NamedBarrier::arrive(kHoldingThreads, kQueriesRequestedBarrier);
     };
     await_inputs();
     if (!segments_.has(0)) admit_keys();
@@ -209,7 +211,7 @@ class HopperMla {
             }
             screen.hide(rows, walk.tile, marks_[stage.index], scores);
           }
-          states.weigh(scores, tile_scale, Feed::headroom(params), warps);
+          states.template weigh<lift()>(scores, tile_scale, Feed::headroom(params), warps);
           const int index = stage.index;
           stage.advance();
           hands_over_late =
@@ -226,11 +228,12 @@ class HopperMla {
     }
   }
 
+  static constexpr int lift() {
+    if constexpr (kHasGains) return Mainloop::kLift;
+    return 0;
+  }
+
   __device__ __forceinline__ static void store_weights(Scores& weights, typename Mainloop::Tile& tile) {
-    if constexpr (kHasGains) {
-#pragma unroll
-      for (int i = 0; i < Scores::kRows * Scores::kPerRow; ++i) weights.values[i] *= Mainloop::kWeightGain;
-    }
 #pragma unroll
     for (int index = 0; index < Scores::kRows * Scores::kPerRow / 8; ++index) {
       Mainloop::ScoreWarps::store_weights(tile, index, pack_step<typename Mainloop::Element>(weights, index));
@@ -259,11 +262,10 @@ class HopperMla {
   }
 
   __device__ __forceinline__ void load_keys(Feed& feed) {
-    static_assert(!Feed::kRechecks);
     await_inputs();
-    feed.rewind();
+    kHoldsKeysBack ? fill_ring(feed) : feed.rewind();
     // A barrier that has never completed counts as having completed phase 1.
-    for (Stage stage{.phase = 1}; feed.has_more(); stage.advance()) refill(feed, stage);
+    for (Stage stage{.phase = !kHoldsKeysBack}; feed.has_more(); stage.advance()) refill(feed, stage);
     await_copies();  // their arrivals belong to this thread
   }
 
@@ -276,19 +278,18 @@ class HopperMla {
     if constexpr (!Feed::kRechecks) feed.rewind();
 #pragma unroll 1
     for (int index = kLoadsUnchecked ? 1 : 0; index < kConfig.stages; ++index) {
-      if (index == 1) cutlass::arch::NamedBarrier::sync(kBlockThreads, kQueriesRequestedBarrier);
+      if (index == 1) cutlass::arch::NamedBarrier::sync(kHoldingThreads, kQueriesRequestedBarrier);
       if (feed.has_more()) load(feed, index, [] {});
     }
   }
 
   __device__ __forceinline__ void sum_values(const Params& params, Feed& feed) {
     await_inputs();
-    if (threadIdx.x == kValueThreads - 1 && blockIdx.x == 0) open_books(params, feed);
-    __syncwarp();
-    if constexpr (!kConfig.has_loaders()) fill_ring(feed);
-
     const int warp = warp_index();
     const bool keeps_books = warp == kValueWarps - 1;  // with 48-key tiles it has no keys to load
+    if (keeps_books && blockIdx.x == 0) open_books(params, feed);
+    if constexpr (!kConfig.has_loaders()) fill_ring(feed);
+
     Stage stage;
     bool is_first_tile = true;
     Stack<Mainloop, Rows> stack;

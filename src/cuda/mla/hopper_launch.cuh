@@ -79,14 +79,15 @@ void launch_sparse_mla(const SparseMlaParams& params, const core::Launch& launch
   launch_plain<Config, ListFeed<Config>, 512>(params, launch);
 }
 
-template <class Config>
-void launch_sparse_mla_fp8(const SparseMlaParams& params, const core::Launch& launch) {
+template <class Config, class Params>
+void launch_mla_packed(const Params& params, const core::Launch& launch) {
   using enum core::Format;
+  using Feed = std::conditional_t<std::is_same_v<Params, MlaParams>, PageFeed<Config>, ListFeed<Config>>;
   const auto launch_format = [&]<core::Format kFormat>() {
-    launch_instance<Config, ListFeed<Config>, Fp8Rows<kFormat, Config::kValue.rows>>(params, launch);
+    launch_instance<Config, Feed, Fp8Rows<kFormat, Config::kValue.rows>>(params, launch);
   };
-  if (params.problem.cache().format == kFp8x584) return launch_format.template operator()<kFp8x584>();
-  if (params.problem.cache().format == kFp8x640) return launch_format.template operator()<kFp8x640>();
+  if (cache_of(params.problem).format == kFp8x584) return launch_format.template operator()<kFp8x584>();
+  if (cache_of(params.problem).format == kFp8x640) return launch_format.template operator()<kFp8x640>();
   launch_format.template operator()<kFp8x656>();
 }
 

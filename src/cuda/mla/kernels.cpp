@@ -15,16 +15,22 @@ namespace {
 using core::MlaProblem;
 using core::SparseMlaProblem;
 
-// A dense kernel has a configuration for 16-bit caches, and one for uniform formats with each kind of query.
-template <class Config>
+// Of the kernel that an invariant call takes where each one may round in its own way.
+int invariant_rows(int heads) { return heads <= 16 ? 16 : heads <= 32 ? 32 : 64; }
+
+// A dense kernel has a configuration for 16-bit caches, one for packed FP8, and one for uniform formats with each kind
+// of query.
+template <class Config, class Fp8>
 struct Dense {
   using Problem = MlaProblem;
 
   static constexpr int kRows = Config::kValue.rows;
 
   static bool is_plain(const Problem& problem) { return problem.cache.format == core::Format::kPlain; }
+  static bool is_packed(const Problem& problem) { return core::is_packed_fp8(problem.cache.format); }
   static MlaConfig config(const Problem& problem) {
     return is_plain(problem)   ? Config::kValue
+           : is_packed(problem) ? Fp8::kValue
            : problem.q_is_e4m3 ? RowsCoded<kRows, 1>::kValue
                                : RowsCoded<kRows, 2>::kValue;
   }
@@ -38,6 +44,7 @@ struct Dense {
 
   // The two mainloops round differently, so an invariant call chooses between them by its head count alone.
   static bool suits_invariant(const Problem& problem) {
+    if (is_packed(problem)) return kRows == invariant_rows(problem.heads);
     return Config::kValue.has_few_rows() ==
            (problem.heads <= Rows32::kValue.rows || core::has_integer_codes(problem.cache.format));
   }
@@ -46,9 +53,9 @@ struct Dense {
                      const core::Launch& launch) {
     constexpr int kClusterRows = Config::kValue.cluster * kRows;
     const bool reads_once = schedule.units_per_request.value() == 1 && schedule.unit_rows == kClusterRows;
-    (is_plain(problem)
-         ? launch_mla<Config>
-         : launch_mla_coded<kRows>)({describe_keys(problem.cache, reads_once), problem, schedule, partials}, launch);
+    const MlaParams params{describe_keys(problem.cache, reads_once), problem, schedule, partials};
+    if (is_packed(problem)) return launch_mla_packed<Fp8>(params, launch);
+    (is_plain(problem) ? launch_mla<Config> : launch_mla_coded<kRows>)(params, launch);
   }
 };
 
@@ -63,13 +70,11 @@ struct Sparse {
     return hopper_refusal(problem, device);
   }
 
-  static bool suits_invariant(const Problem& problem) {
-    return Plain::kValue.rows == (problem.heads <= 16 ? 16 : problem.heads <= 32 ? 32 : 64);
-  }
+  static bool suits_invariant(const Problem& problem) { return Plain::kValue.rows == invariant_rows(problem.heads); }
 
   static void launch(const Problem& problem, const core::Schedule& schedule, const Partials& partials,
                      const core::Launch& launch) {
-    (is_plain(problem) ? launch_sparse_mla<Plain> : launch_sparse_mla_fp8<Fp8>)({problem, schedule, partials}, launch);
+    (is_plain(problem) ? launch_sparse_mla<Plain> : launch_mla_packed<Fp8, SparseMlaParams>)({problem, schedule, partials}, launch);
   }
 };
 
@@ -99,10 +104,10 @@ constexpr core::Kernel<typename Kind::Problem> listed(std::string_view name, std
 }
 
 constexpr std::array kDense{
-    listed<Dense<Rows16>>("sm90_rows16", "Hopper, 16 query rows a block, keys on the M side"),
-    listed<Dense<Rows32>>("sm90_rows32", "Hopper, 32 query rows a block, keys on the M side"),
-    listed<Dense<Rows64>>("sm90_rows64", "Hopper, 64 query rows a block, queries in registers"),
-    listed<Dense<Rows64Paired>>("sm90_rows64_paired", "Hopper, two blocks of 64 query rows that share each key tile"),
+    listed<Dense<Rows16, Rows16Fp8>>("sm90_rows16", "Hopper, 16 query rows a block, keys on the M side"),
+    listed<Dense<Rows32, Rows32Fp8>>("sm90_rows32", "Hopper, 32 query rows a block, keys on the M side"),
+    listed<Dense<Rows64, Rows64Fp8>>("sm90_rows64", "Hopper, 64 query rows a block, queries in registers"),
+    listed<Dense<Rows64Paired, Rows64Fp8>>("sm90_rows64_paired", "Hopper, two blocks of 64 query rows that share each key tile"),
 };
 
 constexpr std::array kSparse{

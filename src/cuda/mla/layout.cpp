@@ -11,6 +11,7 @@ using core::ceil_div;
 using core::MlaProblem;
 
 // The times are fitted to 113 shapes on an H100, at width 512 + 64.
+constexpr float kKeyBytes = 1152;
 constexpr float kKeyMemoryUs = 0.00037F;  // of the whole device's bandwidth, for one key from HBM
 constexpr float kFp8KeyMemoryUs = 0.00024F;
 constexpr float kRowMemoryUs = 0.0007F;  // for one row's query and result
@@ -25,13 +26,13 @@ struct BlockTimes {
 };
 
 constexpr BlockTimes times_of(const MlaConfig& config) {
-  if (config.reads_fp8 && !config.has_loaders()) {
-    const float decoding_us = config.query_bytes == 2 ? 0.25F : 0;
-    if (config.rows == 16) return {.call_us = 4.6F, .unit_us = 1.5F, .tile_us = 0.95F + decoding_us};
-    if (config.rows == 32) return {.call_us = 5.0F, .unit_us = 2.4F, .tile_us = 1.2F + decoding_us};
-    return {.call_us = 6.0F, .unit_us = 4.4F, .tile_us = 1.5F + decoding_us};
+  if (config.keys == Stored::kUniform) {
+    const bool decodes_keys = config.query_bytes == 2;
+    if (config.rows == 16) return {.call_us = 4.6F, .unit_us = 1.5F, .tile_us = decodes_keys ? 1.2F : 0.95F};
+    if (config.rows == 32) return {.call_us = 5.0F, .unit_us = 2.4F, .tile_us = decodes_keys ? 1.5F : 1.15F};
+    return {.call_us = 6.0F, .unit_us = 4.4F, .tile_us = decodes_keys ? 1.95F : 1.3F};
   }
-  if (config.reads_fp8) {
+  if (config.keys == Stored::kPacked) {
     if (config.rows == 16) return {.call_us = 4.6F, .unit_us = 1.5F, .tile_us = 1.35F};
     if (config.rows == 32) return {.call_us = 5.0F, .unit_us = 2.4F, .tile_us = 1.6F};
     return {.call_us = 6.0F, .unit_us = 4.4F, .tile_us = 2.0F};
@@ -87,7 +88,7 @@ Workload workload_of(const MlaProblem& problem) {
           .typical_rows = typical_rows(problem),
           .most_keys = capacity,
           .typical_keys = std::min(capacity, problem.mask.left + problem.mask.sink_tokens + problem.max_q_len),
-          .key_us = problem.cache.format == core::Format::kPlain ? kKeyMemoryUs : kKeyMemoryUs / 2};
+          .key_us = kKeyMemoryUs * static_cast<float>(problem.cache.latent_bytes() + problem.cache.rope_bytes()) / kKeyBytes};
 }
 
 Workload workload_of(const core::SparseMlaProblem& problem) {

@@ -14,17 +14,13 @@ namespace latentia::gpu {
 template <class Config>
 class ListFeed {
   static constexpr MlaConfig kConfig = Config::kValue;
-  static constexpr int kWarpKeys = kConfig.has_loaders() ? kConfig.tile_keys / kWarpgroupWarps : kGroupKeys;
+  static constexpr int kWarpKeys = kConfig.warp_keys();
   static constexpr int kWarps = kConfig.tile_keys / kWarpKeys;
   static_assert(core::SparseMlaProblem::kListAlignment % kWarpKeys == 0 && kConfig.cluster == 1);
 
  public:
   using Params = SparseMlaParams;
   using Rows = BlockRows<Params, kConfig.rows>;
-
-  // On `loaded`: each lane after its stores, and again when its cp.async copies have landed.
-  template <class Tile>
-  static constexpr int kArrivals = kWarps* kWarpSize*(Tile::kUsesCpAsync ? 2 : 1);
 
   // Indices are new in every call, so what is read of them before the dependency wait only warms L2.
   static constexpr bool kRechecks = false;
@@ -76,7 +72,7 @@ class ListFeed {
       : problem_(params.problem),
         params_(params),
         segments_(segments),
-        warp_(warp_index() - (kConfig.has_loaders() ? kFirstLoaderWarp : 0)) {}
+        warp_(loader_index<Config>()) {}
 
   __device__ __forceinline__ void rewind() {
     enter(0);
@@ -104,10 +100,7 @@ class ListFeed {
         await_room();
         if (cute::elect_one_sync()) reinterpret_cast<Bits*>(marks.skipped)[warp_] = skipped;
       });
-      if constexpr (Tile::kUsesCpAsync) {
-        cutlass::arch::cpasync_barrier_arrive_noinc(reinterpret_cast<std::uint64_t*>(&loaded));
-      }
-      loaded.arrive();
+      arrive_after_copies<Tile>(loaded);
     } else {
       await_room();
     }
@@ -125,7 +118,7 @@ class ListFeed {
   }
 
  private:
-  static constexpr int kLoadingWarps = kConfig.has_loaders() ? kWarpgroupWarps : kValueWarps;
+  static constexpr int kLoadingWarps = kConfig.loading_warps();
   using Bits = std::conditional_t<kWarpKeys == 8, std::uint8_t, std::uint16_t>;
 
   __device__ __forceinline__ const core::Unit& unit() const { return segments_[segment_].unit; }

@@ -1,11 +1,13 @@
-// Walks a team's tiles of paged keys ahead of the arithmetic. Value warp g loads group g of every tile.
+// Walks a team's tiles of paged keys ahead of the arithmetic. Each loading warp takes the same one or two groups of
+// every tile.
 //
-// These warps also run the value product, so a load must take few instructions and registers. The lanes look up the
-// pages of 32 tiles at once, and the usual tile then costs two shuffles and two TMA copies.
+// Where these are the value warps, a load must take few instructions and registers. The lanes look up the pages of 32
+// groups at once, and the usual group then costs two shuffles and two TMA copies.
 #pragma once
 
 #include "cuda/mla/head_start.cuh"
 #include "cuda/mla/share.cuh"
+#include "cuda/tile/fp8_tile.cuh"
 #include "cuda/tile/key_tile.cuh"
 
 namespace latentia::gpu {
@@ -13,14 +15,13 @@ namespace latentia::gpu {
 template <class Config>
 class PageFeed {
   static constexpr MlaConfig kConfig = Config::kValue;
-  static constexpr int kGroups = kConfig.tile_keys / kGroupKeys;
+  static constexpr int kWarpKeys = kConfig.warp_keys();
+  static constexpr int kWarpGroups = kWarpKeys / kGroupKeys;
+  static constexpr int kWarps = kConfig.tile_keys / kWarpKeys;
 
  public:
   using Params = MlaParams;
   using Rows = BlockRows<Params, kConfig.rows>;
-
-  template <class Tile>
-  static constexpr int kArrivals = kGroups;  // on `loaded`
 
   // The first pages are looked up before the dependency wait, and checked after it.
   static constexpr bool kRechecks = true;
@@ -65,10 +66,7 @@ class PageFeed {
     core::Range unmasked_;
   };
 
-  // Few rows are bound by memory, and gain nothing from it.
-  __device__ __forceinline__ static float headroom(const Params& /*params*/) {
-    return kConfig.has_few_rows() ? 0 : kHeadroom;
-  }
+  __device__ __forceinline__ static float headroom(const Params& /*params*/) { return kHeadroom; }
 
   // Called by every warp as the block starts.
   __device__ __forceinline__ static void warm_up(const Params& params) {
@@ -80,7 +78,7 @@ class PageFeed {
   }
 
   __device__ __forceinline__ PageFeed(const MlaParams& params, const SegmentList<Config>& segments)
-      : params_(params), segments_(segments), group_(warp_index()) {}
+      : params_(params), segments_(segments), warp_(loader_index<Config>()) {}
 
   __device__ __forceinline__ void rewind() {
     enter(0);
@@ -92,7 +90,7 @@ class PageFeed {
   // warm_up() has asked L2 for the first keys.
   __device__ __forceinline__ static void prefetch_first_keys() {}
 
-  // Called by one thread of the team.
+  // Called by one warp of the team.
   __device__ __forceinline__ void leave_note() const { note_start(params_, segments_[0]); }
 
   // Reads this lane's page again, without waiting for it. Valid until the first load_next().
@@ -100,42 +98,29 @@ class PageFeed {
     return {places_.page, places_.is_live() ? place_of(key_of_lane(has_boxes())).page : 0};
   }
 
-  // Arrives on `loaded` once for each group, and adds the bytes that it is to wait for.
   template <class Tile>
   __device__ __forceinline__ void load_next(Tile& tile, Marks& /*marks*/,
                                             cutlass::arch::ClusterTransactionBarrier& loaded, auto await_room) {
-    constexpr bool kHasPairs = requires { tile.pairs; };
-    await_room();
-    if (const KeyPlace box = place_in_lane(places_, lane_); has_boxes() && box.is_live()) [[likely]] {
-      if constexpr (kHasPairs) {
-        tile.load_pairs(params_.problem.cache, {box.page, box.row + lane_index() % kGroupKeys}, group_);
-        if (lane_index() < kGroupKeys) cutlass::arch::cpasync_barrier_arrive(reinterpret_cast<std::uint64_t*>(&loaded));
-        __syncwarp();
+    if constexpr (Tile::kIsOperand) {
+      await_room();
+      if (!load_boxes(tile, loaded) && warp_ < kWarps) [[unlikely]] {
+        copy_rows(tile, loaded);
       }
-      const bool sends = (group_ - blockIdx.x) % kConfig.cluster == 0;
-      if (cute::elect_one_sync()) load_box<kConfig.cluster>(params_.keys, box, sends, tile, group_, loaded);
-    } else if (group_ < kGroups) [[unlikely]] {
-      const KeyPlace places = has_boxes() ? places_of_rows() : places_;
-      load_rows<kGroupKeys>(params_.problem.cache, places, tile, group_ * kGroupKeys, loaded, [] {});
-      if constexpr (kHasPairs) tile.load_pairs(params_.problem.cache, places, group_);
-      if (__any_sync(kAllLanes, places.is_live() && !params_.problem.cache.has_page(places.page))) {
-        // The score warps cannot tell that such a tile needs the proxy fence.
-        await_copies();
-        cutlass::arch::fence_view_async_shared();
-      }
-      cutlass::arch::cpasync_barrier_arrive(reinterpret_cast<std::uint64_t*>(&loaded));
-      __syncwarp();
-      if (cute::elect_one_sync()) loaded.arrive();
+    } else {
+      load_rows<kWarpKeys>(params_.problem.cache, places_, tile, warp_ * kWarpKeys, loaded, await_room);
+      arrive_after_copies<Tile>(loaded);
     }
     __syncwarp();
 
     const bool ends_segment = ++tiles_.begin == tiles_.end;
-    if (++lane_ < kWarpSize && has_boxes() && !ends_segment) [[likely]] {
+    if ((lane_ += kWarpGroups) < kWarpSize && has_boxes() && !ends_segment) [[likely]] {
       return;
     }
     if (ends_segment) {
       enter(segment_ + 1);
-      if (has_more()) Rows{params_, unit()}.template prefetch_queries<kValueWarps>(late_thread_index());
+      constexpr int kLoadingWarps = kConfig.loading_warps();
+      const unsigned thread = late_thread_index() % (kLoadingWarps * kWarpSize);
+      if (has_more()) Rows{params_, unit()}.template prefetch_queries<kLoadingWarps>(thread);
     }
     look_up();
   }
@@ -144,16 +129,58 @@ class PageFeed {
   __device__ __forceinline__ const core::Unit& unit() const { return segments_[segment_].unit; }
   __device__ __forceinline__ bool has_boxes() const { return params_.keys.has_maps; }
 
+  // False, with nothing loaded, unless all the warp's groups are boxes.
+  template <class Tile>
+  __device__ __forceinline__ bool load_boxes(Tile& tile, cutlass::arch::ClusterTransactionBarrier& loaded) const {
+    constexpr bool kHasPairs = requires { tile.pairs; };
+    KeyPlace boxes[kWarpGroups];
+#pragma unroll
+    for (int i = 0; i < kWarpGroups; ++i) boxes[i] = place_in_lane(places_, lane_ + i);
+    if (!has_boxes() || !boxes[0].is_live() || !boxes[kWarpGroups - 1].is_live()) return false;
+    if (cute::elect_one_sync()) {
+      loaded.expect_transaction(kWarpGroups * Tile::kBoxBytes);
+      if constexpr (!kHasPairs) arrive_for_warp<Tile>(loaded);
+      if ((warp_ - blockIdx.x) % kConfig.cluster == 0) {
+#pragma unroll
+        for (int i = 0; i < kWarpGroups; ++i) {
+          load_box<kConfig.cluster>(params_.keys, boxes[i], tile, warp_ * kWarpGroups + i, loaded);
+        }
+      }
+    }
+    if constexpr (kHasPairs) {
+      __syncwarp();
+      const KeyPlace box = lane_index() < kGroupKeys ? boxes[0] : boxes[kWarpGroups - 1];
+      const KeyPlace place{box.page, box.row + lane_index() % kGroupKeys};
+      tile.template load_pairs<kWarpKeys>(params_.problem.cache, place, warp_ * kWarpKeys);
+      arrive_after_copies<Tile>(loaded);
+    }
+    return true;
+  }
+
+  template <class Tile>
+  __device__ __forceinline__ void copy_rows(Tile& tile, cutlass::arch::ClusterTransactionBarrier& loaded) const {
+    const core::PagedCache& cache = params_.problem.cache;
+    const KeyPlace places = has_boxes() ? places_of_rows() : places_;
+    load_rows<kWarpKeys>(cache, places, tile, warp_ * kWarpKeys, loaded, [] {});
+    if constexpr (requires { tile.pairs; }) tile.template load_pairs<kWarpKeys>(cache, places, warp_ * kWarpKeys);
+    if (__any_sync(kAllLanes, places.is_live() && !cache.has_page(places.page))) {
+      // The score warps cannot tell that such a tile needs the proxy fence.
+      await_copies();
+      cutlass::arch::fence_view_async_shared();
+    }
+    arrive_after_copies<Tile>(loaded);
+  }
+
   __device__ __forceinline__ void enter(int segment) {
     segment_ = segment;
     tiles_ = warp_uniform(segments_[segment].tiles);
   }
 
-  // The lanes take the first key of the group in successive tiles, or successive keys of the group in the next tile.
+  // The lanes take the first keys of the warp's groups in successive tiles, or all its keys in the next tile.
   __device__ __forceinline__ int key_of_lane(bool across_tiles) const {
     const int lane = late_thread_index() % kWarpSize;
-    const core::Range tile = unit().key_tiles.keys(tiles_.begin + (across_tiles ? lane : 0));
-    return tile.begin + group_ * kGroupKeys + (across_tiles ? 0 : lane % kGroupKeys);
+    const core::Range tile = unit().key_tiles.keys(tiles_.begin + (across_tiles ? lane / kWarpGroups : 0));
+    return tile.begin + warp_ * kWarpKeys + (across_tiles ? lane % kWarpGroups * kGroupKeys : lane % kWarpKeys);
   }
 
   __device__ __forceinline__ KeyPlace place_of(int key) const {
@@ -178,16 +205,16 @@ class PageFeed {
   __device__ __forceinline__ void look_up() {
     lane_ = 0;
     places_ = {};
-    if (has_more() && group_ < kGroups) places_ = has_boxes() ? places_of_boxes() : places_of_rows();
+    if (has_more() && warp_ < kWarps) places_ = has_boxes() ? places_of_boxes() : places_of_rows();
     __syncwarp();
   }
 
   const MlaParams& params_;
   const SegmentList<Config>& segments_;
-  const int group_;
+  const unsigned warp_;  // among those that load
   int segment_ = 0;
   core::Range tiles_;  // what is left of the segment
-  // Lane lane_ has the next tile's box, and the lanes above it those that follow. Where pages are too small for boxes,
+  // Lane lane_ has the next tile's first box, and the lanes above it those that follow. Where pages are too small for boxes,
   // these are the places of the next tile's rows.
   KeyPlace places_;
   int lane_ = 0;

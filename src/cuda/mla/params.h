@@ -17,13 +17,15 @@ struct Registers {
   int loader = 0;  // without a warpgroup of loaders, the value warps load
 };
 
+enum class Stored { kPlain, kUniform, kPacked };  // the kinds of cache format
+
 struct MlaConfig {
   int rows;  // query rows in a block
   int tile_keys;
   int stages;       // key tiles in shared memory
   int cluster = 1;  // blocks that fetch each key tile once between them
   Registers registers;
-  bool reads_fp8 = false;
+  Stored keys = Stored::kPlain;
   int query_bytes = 2;
   // Value warps that load do so while their product runs, into the stage before. It pays when a load is many copies.
   bool loads_during_product = false;
@@ -31,6 +33,8 @@ struct MlaConfig {
   constexpr bool has_few_rows() const { return rows < 64; }
   constexpr bool has_loaders() const { return registers.loader > 0; }
   constexpr int warps() const { return has_loaders() ? 16 : 12; }
+  constexpr int loading_warps() const { return has_loaders() ? 4 : 8; }
+  constexpr int warp_keys() const { return has_loaders() ? tile_keys / 4 : kGroupKeys; }  // that a warp loads of a tile
 };
 
 // The configurations are types because nvcc cannot launch a kernel whose template argument is a struct.
@@ -60,15 +64,15 @@ struct Rows64Listed {
 };
 struct Rows16Fp8 {
   static constexpr MlaConfig kValue{
-      .rows = 16, .tile_keys = 64, .stages = 4, .registers = {96, 120, 104, 40}, .reads_fp8 = true};
+      .rows = 16, .tile_keys = 64, .stages = 4, .registers = {96, 120, 104, 40}, .keys = Stored::kPacked};
 };
 struct Rows32Fp8 {
   static constexpr MlaConfig kValue{
-      .rows = 32, .tile_keys = 64, .stages = 3, .registers = {96, 128, 96, 32}, .reads_fp8 = true};
+      .rows = 32, .tile_keys = 64, .stages = 3, .registers = {96, 128, 96, 32}, .keys = Stored::kPacked};
 };
 struct Rows64Fp8 {
   static constexpr MlaConfig kValue{
-      .rows = 64, .tile_keys = 64, .stages = 3, .registers = {128, 176, 128, 32}, .reads_fp8 = true};
+      .rows = 64, .tile_keys = 64, .stages = 3, .registers = {128, 176, 128, 32}, .keys = Stored::kPacked};
 };
 
 inline constexpr int kMostIntegerRows = 32;  // more leave no registers for scales and zeros
@@ -78,11 +82,12 @@ template <int kRows, int kQueryBytes>
 struct RowsCoded {
   static constexpr MlaConfig kValue{.rows = kRows,
                                     .tile_keys = 64,
-                                    .stages = kRows * kQueryBytes > 64 ? 3 : 4,
-                                    .registers = kRows == 64 ? Registers{168, 192, 120} : Registers{128, 144, 96},
-                                    .reads_fp8 = true,
-                                    .query_bytes = kQueryBytes,
-                                    .loads_during_product = kRows == 64 && kQueryBytes == 1};
+                                    .stages = kRows < 64 ? 4 : kQueryBytes == 1 ? 5 : 3,
+                                    .registers = kRows == 16   ? Registers{96, 112, 112, 48}
+                                                 : kRows == 32 ? Rows32Fp8::kValue.registers
+                                                               : Rows64Fp8::kValue.registers,
+                                    .keys = Stored::kUniform,
+                                    .query_bytes = kQueryBytes};
 };
 
 // A team is a row of the grid: its blocks take consecutive rows of a unit, and walk the same keys in step.
@@ -116,7 +121,7 @@ void launch_mla_coded(const MlaParams& params, const core::Launch& launch);
 template <class Config>
 void launch_sparse_mla(const SparseMlaParams& params, const core::Launch& launch);
 
-template <class Config>
-void launch_sparse_mla_fp8(const SparseMlaParams& params, const core::Launch& launch);
+template <class Config, class Params>
+void launch_mla_packed(const Params& params, const core::Launch& launch);
 
 }  // namespace latentia::gpu

@@ -65,7 +65,6 @@ std::string sparse_refusal(const core::SparseMlaProblem& problem, Limits limits)
 std::string hopper_refusal(const core::MlaProblem& problem, const core::Device& device) {
   if (std::string reason = needs_hopper(device); !reason.empty()) return reason;
   const bool is_plain = problem.cache.format == core::Format::kPlain;
-  if (core::is_packed_fp8(problem.cache.format)) return "cache must not be in a packed FP8 format";
   return refusal(problem, {.serves_256 = is_plain});
 }
 

@@ -15,7 +15,7 @@ namespace latentia::gpu {
 template <class Config>
 class SegmentList {
  public:
-  static constexpr int kAhead = Config::kValue.loads_during_product ? 4 : 5;
+  static constexpr int kAhead = core::larger(Config::kValue.stages, 4) + !Config::kValue.loads_during_product;
 
   using Scratch = CutFinder<Config::kValue.warps()>;  // needed only until the first queries are loaded
 
@@ -61,7 +61,6 @@ class SegmentList {
   // for each other at every tile, at once or a tile later; others can be a ring of stages apart.
   static constexpr MlaConfig kConfig = Config::kValue;
   static constexpr int kLag = kConfig.has_loaders() ? kConfig.stages + 1 : kConfig.loads_during_product ? 2 : 1;
-  static_assert(kAhead >= kConfig.stages + (kConfig.loads_during_product ? 0 : 1));
   static constexpr int kRing = std::bit_ceil<unsigned>(kLag + kAhead + 2);
 
   __device__ __forceinline__ static core::Request read_request(const auto& params, int unit) {

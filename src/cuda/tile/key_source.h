@@ -17,7 +17,7 @@ struct KeySource {
   CUtensorMap rope;
   core::Divisor page_size;
   int rope_column = 0;     // outside the map when there are no rotary values, so that zeros arrive
-  bool has_maps = false;   // false for pages and strides that TMA cannot describe
+  bool has_maps = false;   // false for packed FP8, and for pages and strides that TMA cannot describe
   bool all_boxes = false;  // no group of 8 keys straddles two pages
   bool read_once = false;  // no other block wants these keys, so L2 need not keep them
 };

@@ -5,6 +5,7 @@
 #include <cutlass/arch/barrier.h>
 #include <cutlass/arch/memory_sm80.h>
 
+#include <cuda/ptx>
 #include <cute/arch/cluster_sm90.hpp>
 #include <cute/arch/copy_sm90_tma.hpp>
 
@@ -25,6 +26,7 @@ struct KeyTile {
   static constexpr int kGroups = kKeys / kGroupKeys;
   static constexpr int kSlabs = kLatent / kSlabColumns;
   static constexpr int kGroupBytes = kSlabs * sizeof(Atom);
+  static constexpr int kBoxBytes = kGroupBytes + sizeof(Atom);  // with the rotary values
   static constexpr bool kUsesCpAsync = true;
   static constexpr bool kIsOperand = true;             // wgmma reads the keys where they lie
   static constexpr bool kIsDecoded = kValueBits < 16;  // threads read them
@@ -87,13 +89,10 @@ __device__ __forceinline__ void prefetch_group(const KeySource& source, KeyPlace
   prefetch_box(source.rope, {source.rope_column, first.row, 0, first.page}, policy);
 }
 
-// One thread loads a group that is eight consecutive rows of a page. Every block of a cluster expects the bytes, and
-// the one that `sends` fetches them for all.
+// One thread loads a group that is eight consecutive rows of a page. In a cluster, one block fetches it for all.
 template <int kCluster, class Tile>
-__device__ __forceinline__ void load_box(const KeySource& source, KeyPlace first, bool sends, Tile& tile, int group,
+__device__ __forceinline__ void load_box(const KeySource& source, KeyPlace first, Tile& tile, int group,
                                          cutlass::arch::ClusterTransactionBarrier& loaded) {
-  loaded.arrive_and_expect_tx(Tile::kGroupBytes + sizeof(Atom));
-  if (!sends) return;
   auto* barrier = reinterpret_cast<std::uint64_t*>(&loaded);
   const std::uint64_t policy = l2_policy(source.read_once);
   const auto copy = [&](const CUtensorMap& map, int column, void* to) {
@@ -106,6 +105,24 @@ __device__ __forceinline__ void load_box(const KeySource& source, KeyPlace first
   };
   copy(source.latent, 0, tile.latent[group]);
   copy(source.rope, source.rope_column, tile.rope.chunks[group * kGroupKeys]);
+}
+
+// What a warp adds to `loaded` for each tile: every lane after its stores, and again when its cp.async copies land.
+template <class Tile>
+inline constexpr int kWarpArrivals = kWarpSize * (Tile::kUsesCpAsync ? 2 : 1);
+
+template <class Tile>
+__device__ __forceinline__ void arrive_after_copies(cutlass::arch::ClusterTransactionBarrier& loaded) {
+  if constexpr (Tile::kUsesCpAsync) {
+    cutlass::arch::cpasync_barrier_arrive_noinc(reinterpret_cast<std::uint64_t*>(&loaded));
+  }
+  loaded.arrive();
+}
+
+// One thread arrives for a warp that has used nothing but TMA.
+template <class Tile>
+__device__ __forceinline__ void arrive_for_warp(cutlass::arch::ClusterTransactionBarrier& loaded) {
+  cuda::ptx::mbarrier_arrive(reinterpret_cast<std::uint64_t*>(&loaded), kWarpArrivals<Tile>);
 }
 
 // What a page outside the cache loads as, in either 16-bit type and in e4m3. It spreads to every row that is multiplied

@@ -51,7 +51,9 @@ struct OnlineSoftmax {
     for (float& peak : peaks) peak = kNoPeak;
   }
 
-  // Turns raw scores into weights. `warps` are those that share the rows.
+  // Turns raw scores into weights. `warps` are those that share the rows. A peak is set kLift below the logit that
+  // raises it, which keeps small weights out of fp16's subnormal range.
+  template <int kLift = 0>
   __device__ __forceinline__ void weigh(Scores& scores, float scale_log2, float headroom, auto& warps) {
     float largest[Scores::kRows];
     float excess[2] = {-core::kInf, -core::kInf};
@@ -63,7 +65,7 @@ struct OnlineSoftmax {
       largest[i] = reduce_own<Scores::kPerRow>(scores, i, kLarger);
       excess[i % 2] = fmaxf(excess[i % 2], largest[i] - peaks[i]);
     }
-    if (warps.any(fmaxf(excess[0], excess[1]) > headroom)) raise(largest, headroom, warps);
+    if (warps.any(fmaxf(excess[0], excess[1]) > headroom + kLift)) raise(largest, headroom + kLift, kLift, warps);
 #pragma unroll
     for (int i = 0; i < Scores::kRows; ++i) {
 #pragma unroll
@@ -73,7 +75,7 @@ struct OnlineSoftmax {
   }
 
  private:
-  __device__ __forceinline__ void raise(float (&largest)[Scores::kRows], float headroom, auto& warps) {
+  __device__ __forceinline__ void raise(float (&largest)[Scores::kRows], float most, float lift, auto& warps) {
 #pragma unroll
     for (float& logit : largest) logit = Scores::reduce_row(logit, kLarger);
     float logits[Scores::kStates];
@@ -81,7 +83,7 @@ struct OnlineSoftmax {
     float decays[Scores::kStates];
 #pragma unroll
     for (int j = 0; j < Scores::kStates; ++j) {
-      const float peak = logits[j] - kept_peaks[j] > headroom ? logits[j] : kept_peaks[j];
+      const float peak = logits[j] - kept_peaks[j] > most ? logits[j] - lift : kept_peaks[j];
       decays[j] = core::power_of_two(kept_peaks[j] - peak);
       kept_peaks[j] = peak;
     }

@@ -1,4 +1,3 @@
 #include "cuda/mla/hopper_launch.cuh"
 
-template void latentia::gpu::launch_sparse_mla_fp8<latentia::gpu::Rows32Fp8>(const SparseMlaParams&,
-                                                                             const core::Launch&);
+template void latentia::gpu::launch_mla_packed<latentia::gpu::Rows32Fp8>(const SparseMlaParams&, const core::Launch&);
