@@ -1,5 +1,8 @@
 """Compares the cache formats: their size, the error that they add to attention, and on a GPU the speed of copies."""
 
+import functools
+import itertools
+
 import numpy as np
 from arrays import bf16, device, normal, on_gpu, to_device, to_host
 
@@ -38,13 +41,31 @@ def attention_error(format: str, latent_dim: int, rope_size: float) -> float:
     return float(np.linalg.norm(to_host(out)[..., :latent_dim] - exact) / np.linalg.norm(exact))
 
 
+def shuffled_table(tokens: int) -> np.ndarray:
+    return np.random.default_rng(0).permutation(tokens // PAGE_SIZE).reshape(-1, KEYS // PAGE_SIZE)
+
+
+def slots_of(table: np.ndarray):
+    return to_device((table.reshape(-1, 1) * PAGE_SIZE + np.arange(PAGE_SIZE)).ravel())
+
+
+def speeds(gpu: Gpu, calls: list, moved_bytes: int) -> list[float]:
+    for call in calls:
+        call()  # loads its kernel
+    return [moved_bytes / timing.us / 1e6 for timing in gpu.time([[call] for call in calls])]
+
+
+def cells(values: list[float]) -> str:
+    return "".join(f"{value:8.2f}" for value in values)
+
+
 def copy_speeds(gpu: Gpu, format: str, latent_dim: int) -> list[float]:
     """In TB/s, read and written: of append, append with RoPE, gather of slots and gather of requests."""
     rows = gpu.normal((COPIED_TOKENS, latent_dim + ROPE_DIM), "bf16")
     parts = rows[:, :latent_dim], rows[:, latent_dim:]
     cache = new_cache(format, *parts)
-    table = np.random.default_rng(0).permutation(cache.pages).reshape(-1, KEYS // PAGE_SIZE)
-    slots = to_device((table.reshape(-1, 1) * PAGE_SIZE + np.arange(PAGE_SIZE)).ravel())
+    table = shuffled_table(COPIED_TOKENS)
+    slots = slots_of(table)
     requests = {"page_table": to_device(table), "kv_offsets": to_device(np.arange(len(table) + 1) * KEYS)}
     cos, sin = gpu.normal((2, KEYS, ROPE_DIM // 2), "fp32")
     rotation = {"cos": cos, "sin": sin, "positions": to_device(np.arange(COPIED_TOKENS) % KEYS)}
@@ -54,9 +75,18 @@ def copy_speeds(gpu: Gpu, format: str, latent_dim: int) -> list[float]:
         lambda: cache.gather(slots, out=parts),
         lambda: cache.gather(**requests, out=parts),
     ]
-    for call in calls:
-        call()  # loads its kernel
-    return [(rows.nbytes + cache.data.nbytes) / timing.us / 1e6 for timing in gpu.time([[call] for call in calls])]
+    return speeds(gpu, calls, rows.nbytes + cache.data.nbytes)
+
+
+def append_kv_speeds(gpu: Gpu, format: str, heads: int, width: int) -> list[float]:
+    """The same for attention's cache, without RoPE and with it."""
+    tokens = COPIED_TOKENS * 256 // (heads * width)
+    rows = gpu.normal((2, tokens, heads, width), "bf16")
+    caches = (gpu.e4m3_codes(rows) if format == "e4m3" else gpu.copy(rows)).view(2, -1, PAGE_SIZE, heads, width)
+    cos, sin = gpu.normal((2, KEYS, width // 2), "fp32")
+    rotation = {"cos": cos, "sin": sin, "positions": to_device(np.arange(tokens) % KEYS)}
+    append = functools.partial(lt.append_kv, *rows, *caches, slots=slots_of(shuffled_table(tokens)))
+    return speeds(gpu, [append, functools.partial(append, **rotation)], rows.nbytes + caches.nbytes)
 
 
 def main() -> None:
@@ -70,8 +100,12 @@ def main() -> None:
             errors = [f"{attention_error(format, latent_dim, rope_size):.2%}" for rope_size in (1, 10)]
         except NotImplementedError:  # no kernel reads this format on this GPU
             errors = ["-", "-"]
-        speeds = "      " + "".join(f"{speed:8.2f}" for speed in copy_speeds(gpu, format, latent_dim)) if gpu else ""
-        print(f"{format:8} {token_bytes:5} {errors[0]:>6} {errors[1]:>16}{speeds}")
+        copies = "      " + cells(copy_speeds(gpu, format, latent_dim)) if gpu else ""
+        print(f"{format:8} {token_bytes:5} {errors[0]:>6} {errors[1]:>16}{copies}")
+    if gpu:
+        print("\nappend_kv, TB/s      plain   +RoPE")
+        for format, (heads, width) in itertools.product(["bf16", "e4m3"], [(8, 128), (8, 64), (2, 128)]):
+            print(f"{format}, {heads} x {width:3}     {cells(append_kv_speeds(gpu, format, heads, width))}")
 
 
 if __name__ == "__main__":

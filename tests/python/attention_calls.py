@@ -16,7 +16,7 @@ import latentia as lt
 
 FAMILIES = (
     *(f"sm90_{way}" for way in ("prefill", "window", "decode", "mixed")),
-    *(f"sm75_{way}" for way in ("prefill", "decode", "mixed")),
+    *(f"sm75_{way}" for way in ("prefill", "decode", "mixed", "mixed_99kb", "mixed_64kb")),
 )
 LAYOUTS = ["packed", "fused", "padded", "transposed", "heads_first", "unlike"]
 UNLIKE = {"q": "transposed", "k": "heads_first", "v": "padded"}  # and the results are packed
@@ -57,6 +57,8 @@ def refusal(kernel, case, options):
         lacks += sorted(given & {"softcap", "alibi_slopes", "bias", "dropout"})
     if family in ("sm90_prefill", "sm90_window"):
         lacks += ["splits"] * ((options.get("splits") or 1) > 1)
+    if family.endswith("kb"):
+        lacks += ["widths up to 128"] * (max(case.key_dim, case.value_dim) <= 128)
     if family == "sm90_decode":
         lacks += given & {"batch_invariant"}
     if family.startswith("sm75") or (family == "sm90_mixed" and "batch_invariant" in given):

@@ -265,6 +265,23 @@ def test_work_follows_the_stream(gpu_memory, is_given):
 @pytest.mark.sanitizer
 @BOTH_CACHES
 @BOTH_PAIRINGS
+@pytest.mark.parametrize(("heads", "widths"), [(8, (128, 128)), (6, (192, 128)), (36, (64, 128))], ids=str)
+def test_call_so_large_that_a_thread_takes_several_heads(gpu_memory, heads, widths, interleaved, cache_dtype):
+    rng = np.random.default_rng(0)
+    tokens = 2**20 // (heads * max(widths)) + 3
+    slots = np.where(np.arange(tokens) % 7 == 2, -1, rng.permutation(tokens))
+    arguments = {"slots": slots, "positions": slots % POSITIONS, "interleaved": interleaved, **rope_tables(16)}
+    for name, width in zip("kv", widths, strict=True):
+        arguments[name] = rng.standard_normal((tokens, heads, width), FP32).astype(BF16)
+        arguments[f"{name}_cache"] = np.ones((tokens, 1, heads, width), cache_dtype or BF16)
+        if cache_dtype:
+            arguments[f"{name}_scale"] = rng.uniform(0.01, 1, heads).astype(FP32)
+    Append(gpu_memory, arguments).check()
+
+
+@pytest.mark.sanitizer
+@BOTH_CACHES
+@BOTH_PAIRINGS
 @pytest.mark.parametrize(("form", "width"), [("slots", 32), ("packed_paged", 32), ("contiguous", 18)])
 def test_every_path(memory, form, width, interleaved, cache_dtype):
     scales = {"k_scale": np.full((4, 3), 0.5, FP32), "v_scale": np.ones(1, FP32)} if cache_dtype else {}

@@ -18,14 +18,14 @@ using enum core::SinkMode;
 constexpr std::array kCompiledModes{LATENTIA_SINK_MODES};
 constexpr std::array<std::string_view, 4> kModeNames{"none", "tokens", "logits", "both"};
 
-enum class Way : std::uint8_t { kPrefill, kWindow, kDecode, kMixed, kMmaPrefill, kMmaDecode, kMmaMixed };
+enum class Way : std::uint8_t { kPrefill, kWindow, kDecode, kMixed, kMmaPrefill, kMmaDecode, kMmaMixed, kMma99Kb, kMma64Kb };
 
 struct WayText {
   std::string_view name;
   std::string_view summary;
 };
 
-constexpr std::array<WayText, 7> kWays{{
+constexpr std::array<WayText, 9> kWays{{
     {"sm90_prefill", "Hopper, whole runs of queries, the longest first"},
     {"sm90_window", "Hopper, the same for narrow heads whose keys fit a tile or two"},
     {"sm90_decode", "Hopper, equal shares of the keys, for 64 rows of a KV head"},
@@ -33,10 +33,19 @@ constexpr std::array<WayText, 7> kWays{{
     {"sm75_prefill", "mma.sync, equal shares of the keys, for 64 rows of a KV head"},
     {"sm75_decode", "mma.sync, equal shares of the keys, for 16 rows of a KV head"},
     {"sm75_mixed", "mma.sync, decode for a ragged batch's short queries and prefill for its long ones"},
+    {"sm75_mixed_99kb", "the same for heads over 128 wide, as a GPU with 99 KB of shared memory runs them"},
+    {"sm75_mixed_64kb", "the same in 64 KB"},
 }};
 
 constexpr bool is_mma(Way way) { return way >= Way::kMmaPrefill; }
-constexpr bool is_mixed(Way way) { return way == Way::kMixed || way == Way::kMmaMixed; }
+constexpr bool is_mixed(Way way) { return way == Way::kMixed || way >= Way::kMmaMixed; }
+
+// These two let any GPU test what kMmaMixed does on a smaller one.
+core::Launch as_seen_by(Way way, core::Launch launch) {
+  int& bytes = launch.device.shared_bytes;
+  if (way > Way::kMmaMixed) bytes = std::min(bytes, (way == Way::kMma99Kb ? 99 : 64) << 10);
+  return launch;
+}
 
 std::string name_of(SinkMode mode) { return std::string(kModeNames[static_cast<int>(mode)]); }
 
@@ -70,6 +79,9 @@ bool suits_window(const AttentionProblem& problem) {
 }
 
 std::string way_refusal(Way way, const AttentionProblem& problem, const core::Device& device) {
+  if (way > Way::kMmaMixed && std::max(problem.cache.keys.width, problem.cache.values.width) <= 128) {
+    return "it is only for k or v over 128 wide";
+  }
   if (is_mma(way)) return mma_attention::refusal(problem, device);
   if (way == Way::kWindow && !suits_window(problem)) {
     return "it takes k and v up to 64 wide and not e4m3, without softcap, alibi_slopes, bias or dropout";
@@ -181,12 +193,14 @@ void run_family(const AttentionProblem& problem, const core::Launch& launch, cor
 
 template <SinkMode kMode>
 void run_mma(const mma_attention::Plan& plan, const core::Launch& launch) {
-  const mma_attention::Params params = plan.params(launch);
-  mma_attention::launch<kMode>(params, launch);
-  if (!params.splits_keys) return;
-  SplitMerge merge = merge_of(params, plan.merge_blocks());
-  merge.reads_early = true;
-  merge_splits(merge, launch.stream);
+  for (int pass = 0; pass < plan.passes(); ++pass) {
+    const mma_attention::Params params = plan.params(launch, pass);
+    mma_attention::launch<kMode>(params, launch);
+    if (!params.splits_keys) continue;
+    SplitMerge merge = merge_of(params, plan.merge_blocks());
+    merge.reads_early = true;
+    merge_splits(merge, launch.stream);
+  }
 }
 
 template <SinkMode kMode>
@@ -201,6 +215,7 @@ void run_way(Way way, const AttentionProblem& problem, const core::Launch& launc
 
 template <Way kWay, SinkMode kMode>
 void run(const AttentionProblem& problem, const core::Launch& launch) {
+  if constexpr (kWay > Way::kMmaMixed) return run<Way::kMmaMixed, kMode>(problem, as_seen_by(kWay, launch));
   if (!is_mixed(kWay)) return run_way<kMode>(kWay, problem, launch, kEveryQueryCount);
   const core::Range counts = short_counts(kWay, problem);
   run_way<kMode>(short_way(kWay, problem, launch.device), problem, launch, counts);

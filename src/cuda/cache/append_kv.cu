@@ -1,96 +1,167 @@
-// Writes new keys and values into a cache. A block takes a token, and a thread a run of channels at a time. There are
-// no barriers.
+// Writes new keys and values into a cache. There are no barriers.
+//
+// A thread takes one run of channels of a token's keys and values. In a large call it does so for several heads, which
+// keeps more loads in flight, and finds the token's place and angles once for all of them.
 #include <cstdint>
+#include <cstdlib>
 
-#include "core/fp8.h"
 #include "cuda/backend.h"
 #include "cuda/cache/rope.cuh"
+#include "cuda/cache/runs.cuh"
 #include "cuda/launch.cuh"
-#include "cuda/tile/elements.cuh"
-#include "cuda/tile/threads.cuh"
 
 namespace latentia::gpu {
 namespace {
 
-constexpr int kWideRun = 8;
-constexpr int kMostThreads = 256;
+constexpr int kMostThreads = 128;
+constexpr std::int64_t kRunsForSeveralHeads = 1 << 17;  // about a thread for each that a GPU holds
 
 struct AppendParams {
   core::KvAppend append;
-  core::Divisor key_runs;  // in one head
-  core::Divisor value_runs;
+  core::Divisor runs;   // of a head
+  int tasks;            // of a token: a run of a group of heads
+  core::Divisor lanes;  // the threads that a block has for a token
+  int block_tokens;
 };
 
-// `run` counts through every head of the token's keys, or of its values.
-template <int kRun, bool kIsKey>
-__device__ __forceinline__ void write_run(const AppendParams& params, const core::NewToken& token, int run) {
-  const core::KvAppend& append = params.append;
-  const core::HeadPages& pages = kIsKey ? append.cache.keys : append.cache.values;
-  const core::Divisor& runs = kIsKey ? params.key_runs : params.value_runs;
-  const int head = runs.quotient(run);
-  const int column = runs.remainder(run) * kRun;
-  const std::byte* source = (kIsKey ? append.keys : append.values).at(token.source.request, token.source.token, head);
-  std::byte* target = pages.at(token.place, head);
+template <class Element, int kRun, int kHeads>
+class Task {
+  using Elements = Loaded<Element, kRun>;
+  using Floats = Packet<float, kRun>;
 
-  const bool is_turned = kIsKey && column < append.rope.width();
-  if (!is_turned && !append.cache.is_fp8) {
-    using Bits = Packet<std::uint16_t, kRun>;
-    reinterpret_cast<Bits*>(target)[column / kRun] = reinterpret_cast<const Bits*>(source)[column / kRun];
-    return;
-  }
+ public:
+  __device__ __forceinline__ Task(const AppendParams& params, int task)
+      : append_(params.append),
+        cache_(params.append.cache),
+        first_head_(params.runs.quotient(task) * kHeads),
+        column_(params.runs.remainder(task) * kRun) {}
 
-  const auto floats = is_turned
-                          ? load_turned<kRun>(append.rope, append.rope_position(token), source, append.dtype, column)
-                          : load_floats<kRun>(source, column, append.dtype);
-  if (!append.cache.is_fp8) return store_floats(target, column, append.dtype, floats, 1);
-  const float scale = pages.scale.at(token.request, head);
-  Packet<std::uint8_t, kRun> codes;
-#pragma unroll
-  for (int i = 0; i < kRun; ++i) codes.values[i] = core::quantize(floats.values[i], scale);
-  *reinterpret_cast<Packet<std::uint8_t, kRun>*>(target + column) = codes;
-}
+  __device__ __forceinline__ void run(int index) const {
+    const core::Rope& rope = append_.rope;
+    const bool is_turned = column_ < rope.width();
+    // These do not depend on the token's place, so they fly while it is found.
+    const core::Query source = append_.source(index);
+    Elements keys[kHeads], partners[kHeads], values[kHeads];
+    load(keys, append_.keys, source, column_, column_ < cache_.keys.width);
+    load(values, append_.values, source, column_, column_ < cache_.values.width);
+    load(partners, append_.keys, source, Turn<kRun>::partner_column(rope, column_),
+         is_turned && Turn<kRun>::has_partners(rope));
 
-template <int kRun>
-__global__ void __launch_bounds__(kMostThreads) append_kv_kernel(const __grid_constant__ AppendParams params) {
-  const core::KvAppend& append = params.append;
-  const core::NewToken token = append.token(static_cast<int>(blockIdx.x));
-  if (threadIdx.x == 0) append.write_new_length(static_cast<int>(blockIdx.x));
-  if (!append.is_written(token)) return;
-  const int key_runs = append.cache.heads * params.key_runs.value();
-  const int runs = key_runs + append.cache.heads * params.value_runs.value();
-  for (int run = static_cast<int>(threadIdx.x); run < runs; run += static_cast<int>(blockDim.x)) {
-    if (run < key_runs) {
-      write_run<kRun, true>(params, token, run);
-    } else {
-      write_run<kRun, false>(params, token, run - key_runs);
+    const core::NewToken token = append_.token(index);
+    if (!append_.is_written(token)) return;
+    if (column_ < cache_.values.width) store(cache_.values, token, [&](int head) { return values[head]; });
+    if (is_turned) {
+      const Turn<kRun> turn(rope, append_.rope_position(token), column_);
+      store(cache_.keys, token, [&](int head) { return turn(keys[head], partners[head]); });
+    } else if (column_ < cache_.keys.width) {
+      store(cache_.keys, token, [&](int head) { return keys[head]; });
     }
   }
+
+ private:
+  __device__ __forceinline__ void load(Elements (&runs)[kHeads], const core::Rows& rows, core::Query source, int column,
+                                       bool exists) const {
+    const std::byte* first = rows.at(source.request, source.token, first_head_);
+#pragma unroll
+    for (int head = 0; head < kHeads; ++head) {
+      runs[head] = {};
+      if (exists) runs[head] = Elements::at(first + head * rows.head_stride, column);
+    }
+  }
+
+  // `run_of` gives a head's Elements, or its Floats if they are turned.
+  __device__ __forceinline__ void store(const core::HeadPages& pages, const core::NewToken& token, auto run_of) const {
+    std::byte* const first = pages.at(token.place, first_head_);
+    const auto row = [&](int head) { return first + head * pages.rows.head_stride; };
+    if (cache_.is_fp8) {
+      float scales[kHeads];
+#pragma unroll
+      for (int head = 0; head < kHeads; ++head) scales[head] = pages.scale.at(token.request, first_head_ + head);
+#pragma unroll
+      for (int head = 0; head < kHeads; ++head) store_codes(row(head) + column_, floats_of(run_of(head)), scales[head]);
+      return;
+    }
+#pragma unroll
+    for (int head = 0; head < kHeads; ++head) {
+      if constexpr (std::is_same_v<decltype(run_of(head)), Elements>) {
+        reinterpret_cast<Elements*>(row(head))[column_ / kRun] = run_of(head);
+      } else {
+        constexpr auto kDtype = std::is_same_v<Element, __half> ? core::Dtype::kFloat16 : core::Dtype::kBfloat16;
+        store_floats(row(head), column_, kDtype, run_of(head), 1);
+      }
+    }
+  }
+
+  __device__ __forceinline__ static Floats floats_of(const Elements& run) { return run.floats(); }
+  __device__ __forceinline__ static Floats floats_of(const Floats& run) { return run; }
+
+  __device__ __forceinline__ static void store_codes(std::byte* to, const Floats& run, float scale) {
+    if constexpr (kRun == 1) {
+      *to = std::byte{core::quantize(run.values[0], scale)};
+    } else {
+      const float inverse = __frcp_rn(scale);
+      *reinterpret_cast<uint2*>(to) = to_e4m3(run, [&](float value) { return quotient_of(value, scale, inverse); });
+    }
+  }
+
+  const core::KvAppend& append_;
+  const core::KvCache& cache_;
+  const int first_head_;
+  const int column_;
+};
+
+template <class Element, int kRun, int kHeads>
+__global__ void __launch_bounds__(kMostThreads) append_kv_kernel(const __grid_constant__ AppendParams params) {
+  const unsigned index = blockIdx.x * params.block_tokens + params.lanes.quotient(threadIdx.x);
+  const int task = blockIdx.y * params.lanes.value() + params.lanes.remainder(threadIdx.x);
+  if (index >= params.append.tokens || task >= params.tasks) return;
+  if (task == 0) params.append.write_new_length(static_cast<int>(index));
+  Task<Element, kRun, kHeads>(params, task).run(index);
 }
 
-template <int kRun>
-void launch_append(const core::KvAppend& append, void* stream) {
-  const AppendParams params{.append = append,
-                            .key_runs = core::Divisor(append.cache.keys.width / kRun),
-                            .value_runs = core::Divisor(append.cache.values.width / kRun)};
-  const int runs = append.cache.heads * (params.key_runs.value() + params.value_runs.value());
-  const int threads = core::smaller(core::ceil_div(runs, kWarpSize) * kWarpSize, kMostThreads);
-  launch(append_kv_kernel<kRun>, {.blocks = dim3(append.tokens), .threads = threads}, stream, params);
+int runs_of(const core::KvCache& cache, int run) { return core::larger(cache.keys.width, cache.values.width) / run; }
+
+template <class Element, int kRun, int kHeads>
+void launch_instance(const core::KvAppend& append, void* stream) {
+  const int runs = runs_of(append.cache, kRun);
+  const int tasks = append.cache.heads / kHeads * runs;
+  const int lanes = core::ceil_div(tasks, core::ceil_div(tasks, kMostThreads));
+  const AppendParams params{append, core::Divisor(runs), tasks, core::Divisor(lanes), kMostThreads / lanes};
+  const Grid grid{.blocks = dim3(core::ceil_div(append.tokens, params.block_tokens), core::ceil_div(tasks, lanes)),
+                  .threads = params.block_tokens * lanes};
+  launch(append_kv_kernel<Element, kRun, kHeads>, grid, stream, params);
 }
 
 bool suits_wide_runs(const core::KvAppend& append) {
-  const int cache_alignment = append.cache.is_fp8 ? kWideRun : sizeof(uint4);
+  const int cache_alignment = append.cache.is_fp8 ? core::kCodeRun : sizeof(uint4);
   const auto suits = [&](const core::Rows& rows, const core::HeadPages& pages) {
-    return pages.width % kWideRun == 0 && rows.is_aligned(sizeof(uint4)) && pages.rows.is_aligned(cache_alignment);
+    return pages.width % core::kCodeRun == 0 && rows.is_aligned(sizeof(uint4)) &&
+           pages.rows.is_aligned(cache_alignment);
   };
   return suits(append.keys, append.cache.keys) && suits(append.values, append.cache.values) &&
-         rope_suits_runs(append.rope, kWideRun);
+         rope_suits_runs(append.rope, core::kCodeRun);
+}
+
+template <class Element>
+void launch_append(const core::KvAppend& append, void* stream) {
+  if (!suits_wide_runs(append)) return launch_instance<Element, 1, 1>(append, stream);
+  const int heads = append.cache.heads;
+  const bool is_large =
+      std::int64_t{append.tokens} * heads * runs_of(append.cache, core::kCodeRun) >= kRunsForSeveralHeads;
+  const int lab = getenv("X_HEADS") ? atoi(getenv("X_HEADS")) : 4;  // LAB
+  if constexpr (sizeof(Element) == 2) {
+    if (lab >= 4 && is_large && heads % 4 == 0) return launch_instance<Element, core::kCodeRun, 4>(append, stream);
+    if (lab >= 2 && is_large && heads % 2 == 0) return launch_instance<Element, core::kCodeRun, 2>(append, stream);
+  }
+  launch_instance<Element, core::kCodeRun, 1>(append, stream);
 }
 
 }  // namespace
 
 void append_kv(const core::KvAppend& append, void* stream) {
-  if (suits_wide_runs(append)) return launch_append<kWideRun>(append, stream);
-  launch_append<1>(append, stream);
+  if (append.dtype == core::Dtype::kBfloat16) return launch_append<__nv_bfloat16>(append, stream);
+  if (append.dtype == core::Dtype::kFloat16) return launch_append<__half>(append, stream);
+  launch_append<float>(append, stream);
 }
 
 }  // namespace latentia::gpu

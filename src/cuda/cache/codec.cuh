@@ -13,23 +13,14 @@ namespace latentia::gpu {
 template <int kLanes, bool kIsWide>
 class Codec {
  public:
-  __device__ __forceinline__ Codec(const core::SlotCopy& copy, const SlotToken<kLanes>& token)
+  __device__ __forceinline__ Codec(const core::SlotCopy& copy, SlotToken<kLanes>& token)
       : copy_(copy), cache_(copy.cache), token_(token) {}
 
+  // Called by the whole warp, before the token is located. Padding is encoded too, and only its stores are left out.
   __device__ __forceinline__ void encode() const {
     Run runs[kRuns];
-    with_element(copy_.dtype, [&]<class Element>(Element) {
-      using Elements = Packet<Element, core::kCodeRun>;
-      Elements loaded[kRuns] = {};  // all are asked for before the first is used
-      for_each_run(
-          [&](int run, int index) { loaded[run] = Access<Elements, Element, kIsWide>::load(linear(run), index); });
-#pragma unroll
-      for (int run = 0; run < kRuns; ++run) {
-#pragma unroll
-        for (int i = 0; i < core::kCodeRun; ++i) runs[run].values[i] = static_cast<float>(loaded[run].values[i]);
-      }
-    });
-    rotate(runs[kRopeRun]);
+    with_element(copy_.dtype, [&]<class Element>(Element) { load_and_rotate<Element>(runs); });
+    if constexpr (!kIsWide) rotate_each(runs[kRopeRun]);
     if (cache_.format == core::Format::kInt8) return encode_integers<false>(runs);
     if (cache_.format == core::Format::kInt4) return encode_integers<true>(runs);
     encode_e4m3(runs);
@@ -75,17 +66,34 @@ class Codec {
     return Token::lane() * core::kCodeRun + i < copy_.rotation.width();
   }
 
-  __device__ __forceinline__ void rotate(Run& run) const {
+  template <class Element>
+  __device__ __forceinline__ void load_and_rotate(Run (&runs)[kRuns]) const {
+    using Elements = Loaded<Element, core::kCodeRun>;
+    using RunTurn = Turn<core::kCodeRun>;
+    const core::Rope& rope = copy_.rotation;
     const int column = Token::lane() * core::kCodeRun;
-    if constexpr (kIsWide) {
-      if (is_turned(0))
-        run = load_turned<core::kCodeRun>(copy_.rotation, token_.position, token_.rope, copy_.dtype, column);
+    Elements loaded[kRuns] = {};  // all are asked for before the first is used
+    Elements partners = {};
+    for_each_run([&](int run, int index) { loaded[run] = Access<Elements, Element, kIsWide>::load(linear(run), index); });
+    if (kIsWide && is_turned(0) && RunTurn::has_partners(rope)) {
+      partners = Elements::at(token_.rope, RunTurn::partner_column(rope, column));
+    }
+    token_.locate(copy_);
+    if (kIsWide && is_turned(0)) {
+      runs[kRopeRun] = RunTurn(rope, token_.position, column)(loaded[kRopeRun], partners);
     } else {
+      runs[kRopeRun] = loaded[kRopeRun].floats();
+    }
 #pragma unroll
-      for (int i = 0; i < core::kCodeRun; ++i) {
-        if (!is_turned(i)) continue;
-        run.values[i] = load_turned<1>(copy_.rotation, token_.position, token_.rope, copy_.dtype, column + i).values[0];
-      }
+    for (int run = 0; run < kRopeRun; ++run) runs[run] = loaded[run].floats();
+  }
+
+  __device__ __forceinline__ void rotate_each(Run& run) const {
+#pragma unroll
+    for (int i = 0; i < core::kCodeRun; ++i) {
+      const int column = Token::lane() * core::kCodeRun + i;
+      if (!is_turned(i)) continue;
+      run.values[i] = load_turned<1>(copy_.rotation, token_.position, token_.rope, copy_.dtype, column).values[0];
     }
   }
 
@@ -95,7 +103,7 @@ class Codec {
                                     : __ffs(cache_.latent.width / cache_.scales.width) - 1;
   }
 
-  __device__ __forceinline__ void encode_e4m3(const Run (&runs)[kRuns]) const {
+  __device__ __forceinline__ void encode_e4m3(Run (&runs)[kRuns]) const {
     const auto store_runs = [&](auto divide) {
       for_each_run([&](int run, int index) {
         if (is_unscaled(run)) return store_unscaled(runs[run], index);
@@ -103,53 +111,78 @@ class Codec {
       });
     };
     if (core::has_fixed_scale(cache_)) {
+      if (!token_.is_in(cache_)) return;
       const float scale = core::read_scale(cache_, token_.place, 0);
       const float inverse = __frcp_rn(scale);
       return store_runs([&](float value, int /*run*/) { return quotient_of(value, scale, inverse); });
     }
-    float inverses[kRuns];
-    find_scales(runs, inverses);
-    store_runs([&](float value, int run) { return finite_or_nan(value) * inverses[run]; });
+    float largest[kRopeRun];
+    find_largest(runs, largest);
+    if (!token_.is_in(cache_)) return;
+    float inverses[kRuns] = {};
+    store_scales(largest, inverses);
+    store_runs([&](float value, int run) { return value * inverses[run]; });
   }
 
-  // Stores them, and gives their inverses, which are exact.
-  __device__ __forceinline__ void find_scales(const Run (&runs)[kRuns], float (&inverses)[kRuns]) const {
+  // The largest finite magnitude in each run's group. Infinite values become NaN on the way.
+  __device__ __forceinline__ void find_largest(Run (&runs)[kRuns], float (&largest)[kRopeRun]) const {
     const int shift = group_shift();
-    float largest[kRopeRun] = {};
 #pragma unroll
     for (int run = 0; run < kRopeRun; ++run) {
+      largest[run] = 0;
 #pragma unroll
-      for (const float value : runs[run].values) largest[run] = fmaxf(largest[run], fabsf(finite_or_nan(value)));
+      for (float& value : runs[run].values) {
+        value = finite_or_nan(value);
+        largest[run] = fmaxf(largest[run], fabsf(value));
+      }
+    }
 #pragma unroll
-      for (int bit = 1; bit < kLanes; bit *= 2) {
-        const float other = Token::of_partner(largest[run], bit);
-        if (bit * core::kCodeRun >> shift == 0) largest[run] = fmaxf(largest[run], other);
+    for (int bit = 1; bit < kLanes; bit *= 2) {
+      if (bit * core::kCodeRun >> shift != 0) break;
+#pragma unroll
+      for (int run = 0; run < kRopeRun; ++run) {
+        largest[run] = fmaxf(largest[run], __shfl_xor_sync(kAllLanes, largest[run], bit));
       }
     }
 #pragma unroll
     for (int bit = 1; bit < kRopeRun; bit *= 2) {
+      if (bit * kStepColumns >> shift != 0) break;
 #pragma unroll
       for (int run = 0; run < kRopeRun; ++run) {
-        if (bit * kStepColumns >> shift == 0) largest[run] = fmaxf(largest[run], largest[run ^ bit]);
+        if (run & bit) largest[run] = largest[run ^ bit] = fmaxf(largest[run], largest[run ^ bit]);
       }
     }
-    inverses[kRopeRun] = 1;
+  }
+
+  // Gives their inverses, which are exact. Of the 4 lanes that have 32 adjacent values, and so one scale in each run,
+  // each stores every fourth run's. So a token's scales go in one or two instructions.
+  __device__ __forceinline__ void store_scales(const float (&largest)[kRopeRun], float (&inverses)[kRuns]) const {
+    constexpr int kKin = 4;
+    const int shift = group_shift();
+    const int kin = Token::lane() % kKin;
 #pragma unroll
-    for (int run = 0; run < kRopeRun; ++run) {
-      const float scale = core::group_scale(largest[run]);
-      inverses[run] = __uint_as_float(2 * __float_as_uint(1) - __float_as_uint(scale));
-      const int column = index_of(run) * core::kCodeRun;
-      const int group = column >> shift;
-      if (column < cache_.latent.width && column == group << shift) {
-        core::write_scale(cache_, token_.place, group, scale);
+    for (int first = 0; first < kRopeRun; first += kKin) {
+      float own = 0;
+#pragma unroll
+      for (int run = first; run < core::smaller(first + kKin, kRopeRun); ++run) {
+        const float scale = core::group_scale(largest[run]);
+        inverses[run] = __uint_as_float(2 * __float_as_uint(1) - __float_as_uint(scale));
+        if (run == first + kin) own = scale;
       }
+      const int column = (first + kin) * kStepColumns + (Token::lane() - kin) * core::kCodeRun;
+      const int group = column >> shift;
+      if (column < cache_.latent.width && column == group << shift) core::write_scale(cache_, token_.place, group, own);
     }
   }
 
   // A bf16 value that is not turned keeps its bits.
   __device__ __forceinline__ void store_unscaled(const Run& run, int index) const {
+    const auto kept = [&](int i) {
+      return __byte_perm(__float_as_uint(run.values[i]), __float_as_uint(run.values[i + 1]), 0x7632);
+    };
     const bool is_kept = copy_.dtype == core::Dtype::kBfloat16 && !is_turned(0);
-    const uint4 words = is_kept ? Halves::load(token_.rope, index) : narrowed(run, core::Dtype::kBfloat16);
+    const uint4 words = is_kept ? uint4{kept(0), kept(2), kept(4), kept(6)} : narrowed(run, core::Dtype::kBfloat16);
+    if (kIsWide && cache_.rope.is_aligned(sizeof(uint4))) return Halves::store(cached(kRopeRun), index, words);
     RopeHalves::store(cached(kRopeRun), 2 * index, {words.x, words.y});
     RopeHalves::store(cached(kRopeRun), 2 * index + 1, {words.z, words.w});
   }
@@ -195,12 +228,10 @@ class Codec {
         spoilt = fmaf(value, 0, spoilt);
       }
     });
-#pragma unroll
-    for (int bit = 1; bit < kLanes; bit *= 2) {
-      lowest = fminf(lowest, Token::of_partner(lowest, bit));
-      highest = fmaxf(highest, Token::of_partner(highest, bit));
-      spoilt += Token::of_partner(spoilt, bit);
-    }
+    lowest = reduce_lanes<1, kLanes / 2>(lowest, [](float a, float b) { return fminf(a, b); });
+    highest = reduce_lanes<1, kLanes / 2>(highest, kLarger);
+    spoilt = reduce_lanes<1, kLanes / 2>(spoilt, kSum);
+    if (!token_.is_in(cache_)) return;
     const core::AffineEncoder encoder(cache_, lowest + spoilt, highest);
     if (Token::lane() == 0) encoder.write_pair(cache_, token_.place);
     for_each_run([&](int run, int index) {
@@ -223,7 +254,7 @@ class Codec {
 
   const core::SlotCopy& copy_;
   const core::PagedCache& cache_;
-  const Token& token_;
+  Token& token_;
 };
 
 }  // namespace latentia::gpu

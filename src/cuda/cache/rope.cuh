@@ -1,55 +1,102 @@
 // Rotary position embedding of a thread's run of channels. Threads share nothing: each reads its partners itself.
+//
+// A branch on a dtype waits for the loads that it converts, so all the loads of one dtype are made in one branch, and
+// the rows are asked for before the tables.
 #pragma once
 
 #include <cstddef>
 
 #include "core/rope.h"
-#include "cuda/tile/elements.cuh"
+#include "cuda/cache/runs.cuh"
 
 namespace latentia::gpu {
 
-// Whether load_turned may take runs of this many channels, given that the rows allow it. Runs of 1 always do.
+// Whether a Turn may take runs of this many channels, given that the rows allow it. Runs of 1 always do.
 inline bool rope_suits_runs(const core::Rope& rope, int run) {
   return (rope.is_interleaved ? rope.width() : rope.pairs) % run == 0 && rope.cosines.is_aligned(sizeof(uint4)) &&
          rope.sines.is_aligned(sizeof(uint4));
 }
 
-// The channels of `row` from `column`, a multiple of kRun below rope.width(). Outside the tables they are NaN.
+// The angles of the channels from `column`, a multiple of kRun below rope.width(). Outside the tables they are NaN.
+template <int kRun>
+class Turn {
+  using Floats = Packet<float, kRun>;
+
+ public:
+  // Otherwise the run holds whole pairs.
+  __device__ __forceinline__ static bool has_partners(const core::Rope& rope) {
+    return kRun == 1 || !rope.is_interleaved;
+  }
+
+  __device__ __forceinline__ static int partner_column(const core::Rope& rope, int column) {
+    const int gap = rope.is_interleaved ? 1 : rope.pairs;
+    return is_first(rope, column) ? column + gap : column - gap;
+  }
+
+  __device__ __forceinline__ Turn(const core::Rope& rope, int position, int column)
+      : has_partners_(has_partners(rope)), is_first_(is_first(rope, column)) {
+#pragma unroll
+    for (int i = 0; i < kRun; ++i) cosines_.values[i] = sines_.values[i] = core::kNaN;
+    if (!rope.has_position(position)) return;
+    const int pair = rope.is_interleaved ? column / 2 : column - (is_first_ ? 0 : rope.pairs);
+    with_element(rope.dtype, [&]<class Element>(Element) {
+      if (has_partners_) return read<Element, kRun>(rope, position, pair);
+      if constexpr (kRun > 1) read<Element, kRun / 2>(rope, position, pair);
+    });
+  }
+
+  template <class Element>
+  __device__ __forceinline__ Floats operator()(const Loaded<Element, kRun>& own,
+                                               const Loaded<Element, kRun>& partners) const {
+    const Floats values = own.floats();
+    Floats turned;
+    if (has_partners_) {
+      const Floats others = partners.floats();
+#pragma unroll
+      for (int i = 0; i < kRun; ++i) {
+        turned.values[i] =
+            core::Rope::turned(values.values[i], others.values[i], is_first_, cosines_.values[i], sines_.values[i]);
+      }
+    } else if constexpr (kRun > 1) {
+#pragma unroll
+      for (int i = 0; i < kRun; ++i) {
+        turned.values[i] = core::Rope::turned(values.values[i], values.values[i ^ 1], i % 2 == 0,
+                                              cosines_.values[i / 2], sines_.values[i / 2]);
+      }
+    }
+    return turned;
+  }
+
+ private:
+  __device__ __forceinline__ static bool is_first(const core::Rope& rope, int column) {
+    return rope.is_interleaved ? column % 2 == 0 : column < rope.pairs;
+  }
+
+  template <class Element, int kPairs>
+  __device__ __forceinline__ void read(const core::Rope& rope, int position, int first) {
+    const auto cosines = Loaded<Element, kPairs>::at(rope.cosines.at(position), first);
+    const auto sines = Loaded<Element, kPairs>::at(rope.sines.at(position), first);
+#pragma unroll
+    for (int i = 0; i < kPairs; ++i) cosines_.values[i] = cosines[i], sines_.values[i] = sines[i];
+  }
+
+  bool has_partners_;
+  bool is_first_;
+  Floats cosines_;
+  Floats sines_;
+};
+
+// The turned channels of `row` from `column`.
 template <int kRun>
 __device__ __forceinline__ Packet<float, kRun> load_turned(const core::Rope& rope, int position, const std::byte* row,
                                                            core::Dtype dtype, int column) {
   Packet<float, kRun> turned;
-  if (!rope.has_position(position)) {
-#pragma unroll
-    for (int i = 0; i < kRun; ++i) turned.values[i] = core::kNaN;
-    return turned;
-  }
-
-  const auto own = load_floats<kRun>(row, column, dtype);
-  if constexpr (kRun > 1) {
-    if (rope.is_interleaved) {  // the run holds whole pairs
-      const auto cosines = load_floats<kRun / 2>(rope.cosines.at(position), column / 2, rope.dtype);
-      const auto sines = load_floats<kRun / 2>(rope.sines.at(position), column / 2, rope.dtype);
-#pragma unroll
-      for (int i = 0; i < kRun; ++i) {
-        turned.values[i] = core::Rope::turned(own.values[i], own.values[i ^ 1], i % 2 == 0, cosines.values[i / 2],
-                                              sines.values[i / 2]);
-      }
-      return turned;
-    }
-  }
-
-  const int gap = rope.is_interleaved ? 1 : rope.pairs;
-  const bool is_first = rope.is_interleaved ? column % 2 == 0 : column < rope.pairs;
-  const int pair = rope.is_interleaved ? column / 2 : column - (is_first ? 0 : gap);
-  const auto partners = load_floats<kRun>(row, is_first ? column + gap : column - gap, dtype);
-  const auto cosines = load_floats<kRun>(rope.cosines.at(position), pair, rope.dtype);
-  const auto sines = load_floats<kRun>(rope.sines.at(position), pair, rope.dtype);
-#pragma unroll
-  for (int i = 0; i < kRun; ++i) {
-    turned.values[i] =
-        core::Rope::turned(own.values[i], partners.values[i], is_first, cosines.values[i], sines.values[i]);
-  }
+  with_element(dtype, [&]<class Element>(Element) {
+    const int partner = Turn<kRun>::has_partners(rope) ? Turn<kRun>::partner_column(rope, column) : column;
+    const auto own = Loaded<Element, kRun>::at(row, column);
+    const auto partners = Loaded<Element, kRun>::at(row, partner);
+    turned = Turn<kRun>(rope, position, column)(own, partners);
+  });
   return turned;
 }
 

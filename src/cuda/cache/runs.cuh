@@ -14,6 +14,36 @@ namespace latentia::gpu {
 
 using Run = Packet<float, core::kCodeRun>;
 
+// Adjacent values as memory has them. Taking 16-bit values out of their words would wait for the load.
+template <class Element, int kCount>
+struct Loaded {
+  static constexpr int kPerWord = sizeof(Element) == 2 && kCount > 1 ? 2 : 1;
+
+  Packet<std::conditional_t<kPerWord == 2, std::uint32_t, Element>, kCount / kPerWord> words;
+
+  __device__ __forceinline__ static Loaded at(const std::byte* row, int column) {
+    return *reinterpret_cast<const Loaded*>(reinterpret_cast<const Element*>(row) + column);
+  }
+
+  __device__ __forceinline__ float operator[](int i) const {
+    const auto word = words.values[i / kPerWord];
+    if constexpr (kPerWord == 1) {
+      return static_cast<float>(word);
+    } else if constexpr (std::is_same_v<Element, __half>) {
+      return __half2float(__ushort_as_half(word >> i % 2 * 16));
+    } else {
+      return __uint_as_float(i % 2 == 0 ? word << 16 : word & 0xffff0000U);
+    }
+  }
+
+  __device__ __forceinline__ Packet<float, kCount> floats() const {
+    Packet<float, kCount> all;
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) all.values[i] = (*this)[i];
+    return all;
+  }
+};
+
 // With kIsWide a `Whole` moves at once, and otherwise a `Piece` at a time. Both count in wholes.
 template <class Whole, class Piece, bool kIsWide>
 struct Access {

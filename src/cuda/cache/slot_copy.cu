@@ -80,7 +80,7 @@ class PlainRows {
 // Encoding takes so many registers that too few loads would be in flight. So L2 is asked for a later token's inputs.
 template <int kLanes>
 __device__ __forceinline__ void prefetch_later_token(const core::SlotCopy& copy, unsigned index) {
-  constexpr int kTokensPerProcessor = 32;  // about half of those that it works on at once
+  const int kTokensPerProcessor = copy.batch; if (!copy.batch) return; // LAB 32  // about half of those that it works on at once
   constexpr int kStepBytes = 64;
   const std::int64_t later = std::int64_t{index} + kTokensPerProcessor * cuda::ptx::get_sreg_nsmid();
   if (later >= copy.tokens) return;
@@ -101,23 +101,23 @@ __device__ __forceinline__ void prefetch_later_token(const core::SlotCopy& copy,
 
 // With kIsWide, every row is aligned for the widest access that its format makes.
 template <Direction kDirection, bool kIsCoded, int kLanes, bool kIsWide>
-__global__ void __launch_bounds__(kThreads) slot_copy_kernel(const __grid_constant__ core::SlotCopy copy) {
+__global__ void __launch_bounds__(kThreads, kDirection == Direction::kAppend && kLanes == kFewLanes ? 4 : 0) slot_copy_kernel(const __grid_constant__ core::SlotCopy copy) {
   const unsigned index = blockIdx.x * (kThreads / kLanes) + threadIdx.x / kLanes;
-  if (index >= copy.tokens) return;
-  if constexpr (kDirection == Direction::kAppend && kIsCoded && kLanes == kFewLanes)
-    prefetch_later_token<kLanes>(copy, index);
-  const SlotToken<kLanes> token(copy, static_cast<int>(index));
-  const PlainRows<kLanes, std::conditional_t<kIsWide, uint4, std::uint16_t>> rows(copy, token);
-
-  if (!token.place.is_live() || !copy.cache.has_page(token.place.page)) {
-    // Zeros for padding, and NaN for a token outside the cache.
-    if constexpr (kDirection == Direction::kGather) rows.fill(token.place.is_live() ? 0xff : 0);
-  } else if constexpr (!kIsCoded) {
-    rows.template move<kDirection>();
-  } else if constexpr (kDirection == Direction::kAppend) {
+  SlotToken<kLanes> token(copy, index);
+  if constexpr (kDirection == Direction::kAppend && kIsCoded) {
+    if constexpr (kLanes < kWarpSize) prefetch_later_token<kLanes>(copy, index);
     Codec<kLanes, kIsWide>(copy, token).encode();
-  } else {
-    Codec<kLanes, kIsWide>(copy, token).decode();
+  } else if (index < copy.tokens) {
+    token.locate(copy);
+    const PlainRows<kLanes, std::conditional_t<kIsWide, uint4, std::uint16_t>> rows(copy, token);
+    if (!token.is_in(copy.cache)) {
+      // Zeros for padding, and NaN for a token outside the cache.
+      if constexpr (kDirection == Direction::kGather) rows.fill(token.place.is_live() ? 0xff : 0);
+    } else if constexpr (kIsCoded) {
+      Codec<kLanes, kIsWide>(copy, token).decode();
+    } else {
+      rows.template move<kDirection>();
+    }
   }
 }
 
@@ -130,6 +130,10 @@ void launch_copy(const core::SlotCopy& copy, void* stream) {
   };
   const bool is_wide = suits_runs(copy.latent, copy.cache.latent) && suits_runs(copy.rope, copy.cache.rope) &&
                        rope_suits_runs(copy.rotation, core::kCodeRun);
+  if constexpr (kDirection == Direction::kAppend && kIsCoded) {  // LAB
+    const_cast<core::SlotCopy&>(copy).batch = getenv("X_AHEAD") ? atoi(getenv("X_AHEAD")) : 32;  // LAB
+    if (getenv("X_L16")) return launch(slot_copy_kernel<kDirection, kIsCoded, 16, true>, {.blocks = dim3(core::ceil_div(copy.tokens, kThreads / 16)), .threads = kThreads}, stream, copy);  // LAB
+  }  // LAB
   const int lanes = is_wide && copy.tokens >= kTokensForFewLanes ? kFewLanes : kWarpSize;
   const auto kernel = lanes == kFewLanes ? slot_copy_kernel<kDirection, kIsCoded, kFewLanes, true>
                       : is_wide          ? slot_copy_kernel<kDirection, kIsCoded, kWarpSize, true>

@@ -11,24 +11,30 @@ namespace latentia::gpu {
 
 template <int kLanes>
 struct SlotToken {
+  unsigned index;     // the last block may have some past the copy's tokens, which are padding
   std::byte* latent;  // its linear rows
   std::byte* rope;
   core::KeyPlace place;
-  int position;  // for a rotation
+  int position = 0;  // for a rotation
 
-  __device__ __forceinline__ SlotToken(const core::SlotCopy& copy, int index)
-      : latent(copy.latent.at(0, index, 0)),
-        rope(copy.rope.at(0, index, 0)),
-        place(copy.place(index)),
-        position(copy.positions ? copy.positions.saturated(index) : 0) {}
+  __device__ __forceinline__ SlotToken(const core::SlotCopy& copy, unsigned index)
+      : index(index), latent(copy.latent.at(0, row(copy), 0)), rope(copy.rope.at(0, row(copy), 0)) {}
+
+  // Reads the index tensors. It waits for them, so loads that do not need the place go first.
+  __device__ __forceinline__ void locate(const core::SlotCopy& copy) {
+    if (copy.positions) position = copy.positions.entry(row(copy));
+    if (index < copy.tokens) place = copy.place(row(copy));
+  }
+
+  __device__ __forceinline__ bool is_in(const core::PagedCache& cache) const {
+    return place.is_live() && cache.has_page(place.page);
+  }
 
   __device__ __forceinline__ static int lane() { return threadIdx.x % kLanes; }
   __device__ __forceinline__ std::byte* in(const core::PagedRows& part) const { return part.at(place.page, place.row); }
 
-  // The warp's other tokens may be padding, and their lanes gone.
-  __device__ __forceinline__ static float of_partner(float value, int bit) {
-    return __shfl_xor_sync(kAllLanes >> (kWarpSize - kLanes) << (lane_index() - lane()), value, bit);
-  }
+ private:
+  __device__ __forceinline__ int row(const core::SlotCopy& copy) const { return min(index, copy.tokens - 1U); }
 };
 
 }  // namespace latentia::gpu

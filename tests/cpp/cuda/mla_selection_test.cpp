@@ -5,28 +5,13 @@
 #include <vector>
 
 #include "cuda/mla/mma/kernels.h"
-#include "runtime/selection.h"
+#include "gpus.h"
 
 namespace latentia {
 namespace {
 
 using core::Dtype;
 using core::Format;
-
-struct Gpu {
-  core::Device device;
-  std::string family;  // of the mma.sync kernels that suit it
-};
-
-Gpu described(int capability, int processors, int shared_kb, const char* family) {
-  return {{.compute_capability = capability, .processors = processors, .shared_bytes = shared_kb << 10}, family};
-}
-
-std::vector<Gpu> gpus() {
-  return {described(75, 40, 64, "sm75"),  described(80, 108, 163, "sm80"), described(86, 82, 99, "sm86"),
-          described(89, 128, 99, "sm86"), described(90, 132, 227, "sm80"), described(100, 148, 227, "sm80"),
-          described(120, 170, 99, "sm86")};
-}
 
 struct Shape {
   int batch;
@@ -89,16 +74,6 @@ Problem problem_of(Stored stored, Shape shape, bool batch_invariant = false) {
   return problem;
 }
 
-// The kernel's name, or the reasons why there is none.
-std::string choice(const auto& problem, const core::Device& device) {
-  try {
-    return std::string(runtime::best_kernel(problem, {&runtime::cuda_backend(), {.device = device}}).name);
-  } catch (const Error& error) {
-    EXPECT_EQ(error.kind(), Error::Kind::kUnsupported);
-    return error.what();
-  }
-}
-
 template <class Problem>
 class MlaSelection : public testing::Test {
  protected:
@@ -111,7 +86,7 @@ class MlaSelection : public testing::Test {
     const int capability = gpu.device.compute_capability;
     const std::string chosen = choice(problem, gpu.device);
     if (capability == 75 && stored.dtype == Dtype::kBfloat16) {
-      EXPECT_TRUE(chosen.starts_with("no cuda kernel") && chosen.find("bfloat16") != std::string::npos) << chosen;
+      EXPECT_TRUE(refuses_bf16(chosen)) << chosen;
     } else {
       const bool is_hopper = capability == 90 && has_hopper_kernel(stored.format);
       EXPECT_EQ(chosen.substr(0, 4), is_hopper ? "sm90" : gpu.family) << capability << ": " << chosen;

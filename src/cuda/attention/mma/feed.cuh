@@ -34,7 +34,9 @@ struct Stage {
 
 template <class Traits>
 class Feed {
-  static constexpr int kRowLanes = core::smaller(Traits::kRowChunks, 8);
+  using Keys = typename Traits::Keys;
+  using Values = typename Traits::Values;
+  static constexpr int kRowLanes = core::smaller(Values::kChunks, 8);
   static constexpr int kRowsAtOnce = kWarpSize / kRowLanes;
 
  public:
@@ -84,7 +86,7 @@ class Feed {
   __device__ __forceinline__ void prefetch(KeyAddresses row) const {
     constexpr int kLanesPerKey = kWarpSize / Traits::kStepKeys;
 #pragma unroll
-    for (int line = 0; line * kLineBytes < Traits::kConfig.row_bytes(); line += kLanesPerKey) {
+    for (int line = 0; line * kLineBytes < Keys::kChunks * sizeof(uint4); line += kLanesPerKey) {
       const int byte = (line + lane_index() / Traits::kStepKeys) * kLineBytes;
       const int column = Traits::kIsFp8 ? byte : byte / 2;
       if (row.key && column < cache_.keys.width) prefetch_line(row.key + byte);
@@ -116,7 +118,10 @@ class Feed {
   }
 
   // Waits for this thread's part of the oldest step of a full ring.
-  __device__ __forceinline__ static void await_step() { cutlass::arch::cp_async_wait<kStages - 1>(); }
+  __device__ __forceinline__ void await_step() const {
+    if (Traits::stages(params_) == 1) return cutlass::arch::cp_async_wait<0>();
+    cutlass::arch::cp_async_wait<kMostStages - 1>();
+  }
 
   // Whether a page that the warp multiplied by in job n lies outside the cache.
   __device__ __forceinline__ bool met_bad_page(int n) const {
@@ -128,9 +133,6 @@ class Feed {
   __device__ __forceinline__ void copy_rows(Stage<Traits>& stage) const {
     const int first_row = lane_index() / kRowLanes;
     const int first_chunk = lane_index() % kRowLanes;
-    // ptxas 13.0 emits an illegal instruction for a copy with a cache hint if it can see a uniform part in its target.
-    const unsigned first =
-        (__cvta_generic_to_shared(stage.rows) + Traits::offset_of(first_row, first_chunk)) | opaque_zero(params_);
     const std::uint64_t policy = eviction_policy(params_.reads_once);
     KeyAddresses rows[Traits::kStepKeys / kRowsAtOnce];
 #pragma unroll
@@ -140,16 +142,19 @@ class Feed {
 #pragma unroll
     for (int row = 0; row < Traits::kStepKeys; row += kRowsAtOnce) {
       const KeyAddresses& from = rows[row / kRowsAtOnce];
-      const auto copy_row = [&](const std::byte* source, int width, int stage_row) {
+      const auto copy_row = [&]<class Rows>(Rows, const std::byte* source, int width) {
+        // ptxas 13.0 emits an illegal instruction for a copy with a cache hint if its target has a uniform part.
+        const unsigned first =
+            (__cvta_generic_to_shared(stage.rows) + Rows::offset_of(first_row, first_chunk)) | opaque_zero(params_);
         const uint4* chunks = reinterpret_cast<const uint4*>(source) + first_chunk;
 #pragma unroll
-        for (int chunk = 0; chunk < Traits::kRowChunks; chunk += kRowLanes) {
-          copy_chunk(Traits::moved(0U, first, stage_row, chunk), chunks + chunk,
+        for (int chunk = 0; chunk < Rows::kChunks; chunk += kRowLanes) {
+          copy_chunk(Rows::moved(0U, first, row, chunk), chunks + chunk,
                      from.key != nullptr && (first_chunk + chunk) * Traits::kChunkValues < width, policy);
         }
       };
-      copy_row(from.key, cache_.keys.width, row);
-      copy_row(from.value, cache_.values.width, Traits::kStepKeys + row);
+      copy_row(Keys{}, from.key, cache_.keys.width);
+      copy_row(Values{}, from.value, cache_.values.width);
     }
   }
 

@@ -18,7 +18,7 @@ inline constexpr int kCapability = __CUDA_ARCH__ / 10;
 inline constexpr int kCapability = 90;
 #endif
 inline constexpr bool kIsTuring = kCapability < 80;
-inline constexpr int kStages = stages_of(kCapability);
+inline constexpr int kMostStages = most_stages(kCapability);
 
 __device__ __forceinline__ std::uint64_t eviction_policy(bool is_read_once) {
   std::uint64_t first = 0;

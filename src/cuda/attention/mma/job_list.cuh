@@ -8,6 +8,7 @@
 #include <climits>
 
 #include "cuda/attention/mma/traits.cuh"
+#include "cuda/attention/served_requests.cuh"
 #include "cuda/merge/cut_finder.cuh"
 
 namespace latentia::gpu::mma_attention {
@@ -78,18 +79,9 @@ template <class Traits>
 class JobList {
   using Finder = CutFinder<kWarps>;
 
-  // The problem, in the terms that core::Schedule asks for. Its keys are columns.
-  struct View {
-    const Params& params;
+  // Its keys are columns.
+  struct View : ServedRequests<Params> {
     const bool batch_invariant = params.problem.batch_invariant;
-
-    __device__ __forceinline__ core::Request request(int index) const {
-      core::Request request = params.problem.request(index);
-      if (!params.query_counts.contains(request.sequence.queries)) request.sequence.queries = 0;
-      return request;
-    }
-
-    __device__ __forceinline__ static int tensor_request(int index) { return index; }
 
     __device__ __forceinline__ core::KeyTiles line(core::Sequence all, core::Range queries) const {
       const core::KeySet keys = params.problem.mask.visible_to_any(all, queries);
@@ -119,7 +111,7 @@ class JobList {
 
   // Lists the first jobs of the share, or the next. Called by the whole block, once it has left the last list.
   __device__ __forceinline__ void fill(const Params& params, const Seat& seat, bool from_start) {
-    if (from_start && !params.schedule.has_equal_units()) finder_.find(View{params}, params.schedule, cuts_);
+    if (from_start && !params.schedule.has_equal_units()) finder_.find(View{{params}}, params.schedule, cuts_);
     if (seat.warp == 0) list(params, from_start);
     __syncthreads();
   }
@@ -143,7 +135,7 @@ class JobList {
   // For a check whose quick form has not settled it.
   __device__ __forceinline__ bool is_outdated(const Params& params, int unit) const {
     const core::Request& kept = params.schedule.has_equal_units() ? listed_[lane_index()] : finder_.kept(unit);
-    return !keeps_requests(params) || View{params}.request(params.schedule.request_of(unit)) != kept;
+    return !keeps_requests(params) || View{{params}}.request(params.schedule.request_of(unit)) != kept;
   }
 
  private:
@@ -153,7 +145,7 @@ class JobList {
 
   // Each lane tries one unit.
   __device__ __forceinline__ void list(const Params& params, bool from_start) {
-    const View view{params};
+    const View view{{params}};
     const core::Schedule& schedule = params.schedule;
     const int lane = late_thread_index();
     const auto cut = [&](int side) {
@@ -190,7 +182,7 @@ class JobList {
   }
 
   __device__ __forceinline__ void write(const Params& params, const core::Segment& segment, int number, bool is_last) {
-    const View view{params};
+    const View view{{params}};
     const core::Unit& unit = segment.unit;
     const core::Sequence sequence = unit.request.sequence;
     const core::Divisor& heads = params.schedule.heads;

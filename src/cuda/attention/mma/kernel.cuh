@@ -71,11 +71,14 @@ class Block {
   // True if this thread then sees that the list is outdated.
   __device__ __forceinline__ bool start(const Params& params, const Seat& seat, Feed<Traits>& feed,
                                         Queries<Traits>& queries, const Output<Traits>& output, bool is_early) {
-    typename Feed<Traits>::Source sources[2 * kStages];
-    int2 indices[2 * kStages];
+    // Each stage's first step, and then each one's second.
+    constexpr int kSteps = 2 * kMostStages;
+    const auto has_stage = [&](int step) { return step % kMostStages < Traits::stages(params); };
+    typename Feed<Traits>::Source sources[kSteps] = {};
+    int2 indices[kSteps];
 #pragma unroll
-    for (int step = 0; step < 2 * kStages; ++step) {
-      sources[step] = feed.next();
+    for (int step = 0; step < kSteps; ++step) {
+      if (has_stage(step)) sources[step] = feed.next();
       indices[step] = sources[step].index.read();
     }
     const auto rows = queries.rows_of(params, seat, jobs_[0].rows);
@@ -85,13 +88,14 @@ class Block {
     if (Traits::kHasSinkLogits && params.problem.results.sinks.data) prefetch_line(own_sink_logit);
     cutlass::arch::cp_async_wait<0>();  // for what an outdated list asked for
     __syncwarp();
-    bool exists[kStages];
+    bool exists[kMostStages] = {};
 #pragma unroll
-    for (int step = 0; step < 2 * kStages; ++step) {
+    for (int step = 0; step < kSteps; ++step) {
+      if (!has_stage(step)) continue;
       const Lookup lookup = sources[step].with(indices[step]);
-      Stage<Traits>& stage = stage_of(seat, step % kStages);
+      Stage<Traits>& stage = stage_of(seat, step % kMostStages);
       if (is_early && step < params.prefetched_steps) feed.prefetch(feed.addresses_of(lookup));
-      if (step < kStages) {
+      if (step < kMostStages) {
         exists[step] = feed.resolve(lookup, stage);
       } else {
         stage.lookups[lane_index()] = lookup;
@@ -104,18 +108,20 @@ class Block {
     // Loads return in order, so these go before the copies.
     queries.request(rows);
 #pragma unroll
-    for (int step = 0; step < 2 * kStages; ++step) indices[step] = sources[step].index.read();
+    for (int step = 0; step < kSteps; ++step) indices[step] = sources[step].index.read();
     const int2 first_key = check.start.read();
     const int2 length = check.length.read();
     const std::uint32_t sink_logit = output.read_sink_logit(own_sink_logit);
     __syncwarp();
 #pragma unroll
-    for (int step = 0; step < kStages; ++step) feed.request(stage_of(seat, step), exists[step]);
+    for (int step = 0; step < kMostStages; ++step) {
+      if (has_stage(step)) feed.request(stage_of(seat, step), exists[step]);
+    }
 
     output.keep_sink_logit(sink_logit);
     bool is_outdated = false;
 #pragma unroll
-    for (int step = 0; step < 2 * kStages; ++step) is_outdated |= sources[step].index.differs(indices[step]);
+    for (int step = 0; step < kSteps; ++step) is_outdated |= sources[step].index.differs(indices[step]);
     if (is_early & (check.is_partial | check.start.differs(first_key) | check.length.differs(length))) {
       is_outdated |= jobs_.is_outdated(params, check.unit);
     }
@@ -142,7 +148,7 @@ class Block {
 #pragma unroll 1
       for (bool is_first = true;;) {
         stage = &stage_of(seat, stage_index);
-        stage_index = (stage_index + 1) % kStages;
+        stage_index = Traits::stages(params) == 1 ? 0 : (stage_index + 1) % kMostStages;
         feed.await_step();
         meet_sharers(params);
         // The feed's arithmetic fills the gaps between the first product's instructions.

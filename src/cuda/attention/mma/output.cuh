@@ -17,7 +17,7 @@ template <class Traits>
 class Output {
   using Scores = typename Traits::Scores;
   using Sums = typename Traits::Sums;
-  static constexpr int kRowRuns = Traits::kWidth / Partials::kBlock;
+  static constexpr int kRowRuns = Traits::kValueWidth / Partials::kBlock;
   static_assert(kRows * kRowRuns * sizeof(Run) <= Traits::kStageBytes && kRowRuns <= kWarpSize);
 
  public:
@@ -184,7 +184,7 @@ class Output {
 
   __device__ __forceinline__ Run& run_in(int slot, int row, int column) const {
     return *reinterpret_cast<Run*>(params_.partials.sums(offset_of(slot)) +
-                                   Partials::offset(row, column, Traits::kWidth));
+                                   Partials::offset(row, column, Traits::kValueWidth));
   }
 
   __device__ __forceinline__ void store_result(const ResultRow& result, const Piece<1>& piece, float sink_logit,

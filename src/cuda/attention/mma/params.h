@@ -18,34 +18,43 @@ inline constexpr int kWarpsLog2 = 2;
 inline constexpr int kWarps = 1 << kWarpsLog2;
 inline constexpr int kRows = 16;  // of one warp
 
-// A call takes the first that holds its keys and its values, and is padded with zeros in shared memory.
-inline constexpr std::array kWidths{64, 128, 256};
+struct Widths {
+  int keys;
+  int values;
+
+  friend constexpr bool operator==(Widths, Widths) = default;
+};
+
+// A call takes the first that holds its keys and its values, and is padded with zeros in shared memory. Where the last
+// does not fit, the one before it takes the values in two passes.
+inline constexpr std::array<Widths, 4> kWidths{{{64, 64}, {128, 128}, {256, 128}, {256, 256}}};
 
 inline constexpr int kTableBytes = 1024;     // of shared memory, for a stage's lookups
 inline constexpr int kBookBytes = 11 << 10;  // for all that is not in a stage
 
 // Of a warp's ring.
-constexpr int stages_of(int compute_capability) { return compute_capability < 80 ? 1 : 2; }
+constexpr int most_stages(int compute_capability) { return compute_capability < 80 ? 1 : 2; }
 
 struct Config {
-  int width;
+  Widths widths;
   bool is_fp8;
 
-  constexpr int row_bytes() const { return is_fp8 ? width : 2 * width; }
+  constexpr int row_bytes(int width) const { return is_fp8 ? width : 2 * width; }
+  // Only such an instance is told at run time how many stages there is room for.
+  constexpr bool is_wide() const { return widths.keys > 128; }
   // That a warp loads at a time.
-  constexpr int step_keys() const { return row_bytes() <= 128 ? 32 : 16; }
-  constexpr int step_bytes() const { return 2 * step_keys() * row_bytes(); }
+  constexpr int step_keys() const { return row_bytes(widths.keys) <= 128 ? 32 : 16; }
+  constexpr int step_bytes() const { return step_keys() * row_bytes(widths.keys + widths.values); }
   // It holds a step's keys and values, or a warp's sums. The widest instances keep some of their queries beside a step.
   constexpr int stage_bytes() const {
-    return core::larger(step_bytes() + (width == 256 ? 2048 : 0), kRows * width * 4);
+    return core::larger(step_bytes() + (widths.values == 256 ? 2048 : 0), kRows * widths.values * 4);
   }
-  constexpr std::size_t shared_bytes(int compute_capability) const {
-    return kBookBytes + kWarps * stages_of(compute_capability) * (stage_bytes() + kTableBytes);
-  }
+  constexpr int shared_bytes(int stages) const { return kBookBytes + kWarps * stages * (stage_bytes() + kTableBytes); }
 };
 
 struct Params {
   Config config;
+  int stages = 0;
   int team_blocks = 0;
   std::size_t shared_bytes = 0;
 

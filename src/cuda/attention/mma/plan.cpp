@@ -24,10 +24,27 @@ constexpr float kShortCallUs = 8;
 constexpr float kLongCallUs = 100;
 
 constexpr int kLeafKeys = 256;                // at least
-constexpr std::size_t kReservedBytes = 1024;  // of shared memory, by each block
+constexpr int kReservedBytes = 1024;  // of shared memory, by each block
 
-Config config_of(const core::KvCache& cache) {
-  return {*std::ranges::lower_bound(kWidths, std::max(cache.keys.width, cache.values.width)), cache.is_fp8};
+Config config_of(const core::KvCache& cache, const core::Device& device) {
+  const auto widths = std::ranges::find_if(kWidths.begin(), kWidths.end() - 1, [&](Widths held) {
+    return cache.keys.width <= held.keys && cache.values.width <= held.values;
+  });
+  const Config whole{*widths, cache.is_fp8};
+  return !whole.is_wide() || whole.shared_bytes(1) <= device.shared_bytes ? whole : Config{*(widths - 1), cache.is_fp8};
+}
+
+int stages_of(Config config, const core::Device& device) {
+  const int most = most_stages(device.compute_capability);
+  return !config.is_wide() || config.shared_bytes(most) <= device.shared_bytes ? most : 1;
+}
+
+// Leaves only `count` channels of the values and of the output, from `first` on.
+void keep_values(core::AttentionProblem& problem, int first, int count) {
+  core::HeadPages& values = problem.cache.values;
+  values.rows.data += std::ptrdiff_t{first} * (problem.cache.is_fp8 ? 1 : 2);
+  values.width = std::min(values.width - first, count);
+  problem.results.out.data += std::ptrdiff_t{first} * core::size_of(problem.results.dtype);
 }
 
 }  // namespace
@@ -43,9 +60,6 @@ std::string refusal(const core::AttentionProblem& problem, const core::Device& d
   }
   if (!cache.keys.rows.is_aligned(kChunkBytes)) return misaligned("k");
   if (!cache.values.rows.is_aligned(kChunkBytes)) return misaligned("v");
-  if (config_of(cache).shared_bytes(device.compute_capability) > static_cast<std::size_t>(device.shared_bytes)) {
-    return "this GPU has too little shared memory for k or v over 128 wide";
-  }
   return {};
 }
 
@@ -56,7 +70,8 @@ Plan::Plan(const core::AttentionProblem& problem, const core::Device& device, co
       query_counts_(query_counts),
       shares_keys_(shares_keys),
       most_queries_(std::min(problem.max_q_len, query_counts.end - 1)),
-      config_(config_of(problem.cache)),
+      config_(config_of(problem.cache, device)),
+      stages_(stages_of(config_, device)),
       packing_(core::Packing::of(problem.group(), shares_keys ? kWarps * kRows : kRows)) {
   packing_.tokens = std::min(packing_.tokens, most_queries_);
   const Division joined = division_with(kWarpsLog2);
@@ -80,9 +95,9 @@ int Plan::fewest_ways_log2() const {
   return packs() % kWarps == 0 && !shares_keys_ && !problem_.batch_invariant ? 0 : kWarpsLog2;
 }
 
+// A wide one's workspace must not depend on the shared memory, which a forced kernel may limit.
 int Plan::most_blocks_per_processor() const {
-  const std::size_t two_blocks = 2 * config_.shared_bytes(device_.compute_capability) + kReservedBytes;
-  return two_blocks <= static_cast<std::size_t>(device_.shared_bytes) ? 2 : 1;
+  return !config_.is_wide() && 2 * config_.shared_bytes(stages_) + kReservedBytes <= device_.shared_bytes ? 2 : 1;
 }
 
 // A warp's instructions wait for one another, so a second block helps unless memory is what they wait for.
@@ -114,7 +129,7 @@ bool Plan::is_worth_splitting(Division division) const {
 // When memory does not hold it up.
 float Plan::tile_us(Division division) const {
   constexpr float kCopiesUs = 0.2F;
-  const auto values = static_cast<float>(config_.step_keys() * config_.width);
+  const auto values = static_cast<float>(config_.step_keys() * (config_.widths.keys + config_.widths.values)) / 2;
   float products_us = 0.3F + values * (config_.is_fp8 ? 1.1e-4F : 0.75e-4F);
   if (problem_.changes) products_us += 0.25F;
   if (problem_.changes.bias.data != nullptr) products_us += 0.8F;
@@ -147,7 +162,7 @@ float Plan::memory_us() const {
 
 float Plan::estimated_us(Division division) const {
   // Narrow rows arrive faster when a block reads those of neighbouring heads together.
-  const bool is_scattered = division.ways_log2 > 0 && config_.width == kWidths[0];
+  const bool is_scattered = division.ways_log2 > 0 && config_.widths == kWidths[0];
   const float memory = memory_us() * (is_scattered ? 1.02F : 1);
   const float work = work_us(division);
   const float own_us = kLaunchUs + overlapped_us(memory, work);
@@ -159,7 +174,7 @@ float Plan::estimated_us(Division division) const {
 Partials Plan::partials(std::byte* workspace) const {
   return {.workspace = workspace,
           .rows = ceil_div(packing_.tokens * problem_.heads, Partials::kBlock) * Partials::kBlock,
-          .width = config_.width,
+          .width = config_.widths.values,
           .slots_per_team = core::max_held_results(folds_leaves() ? max_leaves_log2() : 0)};
 }
 
@@ -200,13 +215,14 @@ core::Schedule Plan::schedule(bool splits_keys, int forced_splits) const {
   return schedule;
 }
 
-Params Plan::params(const core::Launch& launch) const {
+Params Plan::params(const core::Launch& launch, int pass) const {
   const bool may_split = !problem_.batch_invariant || folds_leaves();
   const bool splits_keys = launch.splits == 0 ? is_worth_splitting(division_) : may_split && launch.splits > 1;
   const bool is_paged = static_cast<bool>(problem_.page_table.pages);
   Params params{.config = config_,
+                .stages = stages_,
                 .team_blocks = team_blocks(division_),
-                .shared_bytes = config_.shared_bytes(device_.compute_capability),
+                .shared_bytes = static_cast<std::size_t>(config_.shared_bytes(stages_)),
                 .problem = problem_,
                 .key_indices = is_paged ? problem_.page_table.pages : problem_.kv_offsets,
                 .indices_per_request = is_paged ? problem_.page_table.entries_per_request : 1,
@@ -219,6 +235,7 @@ Params Plan::params(const core::Launch& launch) const {
                 .shares_keys = shares_keys_,
                 .changes_logits = static_cast<bool>(problem_.changes),
                 .reads_once = packing_.packs.value() == 1 && units_per_request() == 1};
+  keep_values(params.problem, pass * config_.widths.values, config_.widths.values);
   params.splits_keys = splits_keys && params.schedule.may_cut_units();
   // Whole units of 64 rows already depend on their request alone.
   params.problem.batch_invariant = folds_leaves();
@@ -228,7 +245,7 @@ Params Plan::params(const core::Launch& launch) const {
   // Blocks that start early take whatever room there is, and two on one multiprocessor would finish late. So these
   // start as the previous call's blocks end, and have the memory to themselves during its merge.
   params.shared_bytes =
-      std::max(params.shared_bytes, static_cast<std::size_t>(device_.shared_bytes / 2) + kReservedBytes);
+      std::max(params.shared_bytes, static_cast<std::size_t>(device_.shared_bytes / 2 + kReservedBytes));
   params.prefetched_steps = 4;
   return params;
 }

@@ -17,10 +17,12 @@ class Plan {
   Plan(const core::AttentionProblem& problem, const core::Device& device, core::Range query_counts, bool shares_keys);
 
   // The page table's width stands in for the lengths.
-  float estimated_us() const { return estimated_us(division_); }
+  float estimated_us() const { return static_cast<float>(passes()) * estimated_us(division_); }
   std::size_t workspace_bytes() const;
 
-  Params params(const core::Launch& launch) const;
+  // Each is a launch over all the keys, for some channels of the values.
+  int passes() const { return core::ceil_div(problem_.cache.values.width, config_.widths.values); }
+  Params params(const core::Launch& launch, int pass) const;
   int merge_blocks() const;  // for each team
 
  private:
@@ -59,6 +61,7 @@ class Plan {
   bool shares_keys_;
   int most_queries_;
   Config config_;
+  int stages_;
   core::Packing packing_;
   Division division_;
 };

@@ -13,7 +13,8 @@ namespace latentia::gpu::mma_attention {
 template <class Traits>
 class Queries {
   using Operand = typename Traits::Operand;
-  static constexpr int kWords = Traits::kWidth / 8;  // that a thread has of a row
+  using Keys = typename Traits::Keys;
+  static constexpr int kWords = Traits::kKeyWidth / 8;  // that a thread has of a row
   static constexpr int kChunkWords = Traits::kChunkValues / 2;
 
   static constexpr int kStepBytes = Traits::kConfig.step_bytes();
@@ -45,7 +46,7 @@ class Queries {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
 #pragma unroll
-      for (int channel = 0; channel < Traits::kWidth; channel += kLineBytes / 2) {
+      for (int channel = 0; channel < Traits::kKeyWidth; channel += kLineBytes / 2) {
         if (channel < rows.widths[i]) prefetch_line(rows.chunks[i] + 2 * channel);
       }
     }
@@ -91,13 +92,13 @@ class Queries {
 
   __device__ __forceinline__ typename Traits::Scores multiply(const std::byte* stage) {
     typename Traits::Scores scores = {};
-    const unsigned first = Traits::offset_of(lane_index() / 4, lane_index() % 4);
+    const unsigned first = Keys::offset_of(lane_index() / 4, lane_index() % 4);
 #pragma unroll
-    for (int chunk = 0; chunk < Traits::kRowChunks; chunk += 4) {
+    for (int chunk = 0; chunk < Keys::kChunks; chunk += 4) {
       const int word = chunk / 4 * kChunkWords;
 #pragma unroll
       for (int block = 0; block < Traits::kStepKeys / 8; ++block) {
-        const auto keys = *reinterpret_cast<const uint4*>(Traits::moved(stage, first, 8 * block, chunk));
+        const auto keys = *reinterpret_cast<const uint4*>(Keys::moved(stage, first, 8 * block, chunk));
         const std::uint32_t parts[] = {keys.x, keys.y, keys.z, keys.w};
 #pragma unroll
         for (int j = 0; j < kChunkWords; j += 2) {
@@ -149,19 +150,20 @@ template <class Traits>
 __device__ __forceinline__ void add_weighted_values(typename Traits::Scores& weights, const std::byte* stage,
                                                     typename Traits::Sums& sums) {
   using Operand = typename Traits::Operand;
+  using Values = typename Traits::Values;
   if constexpr (Traits::kIsFp8) {
 #pragma unroll
     for (float& weight : weights.values) weight *= kWeightGain<Traits>;
   }
   const unsigned lane = late_thread_index() % kWarpSize;
-  const unsigned first = Traits::offset_of(lane % 16, lane / 16);
+  const unsigned first = Values::offset_of(lane % 16, lane / 16);
 #pragma unroll
   for (int key = 0; key < Traits::kStepKeys; key += 16) {
     const uint4 rows = pack_step<Operand>(weights, key / 16);
 #pragma unroll
-    for (int chunk = 0; chunk < Traits::kRowChunks; chunk += 2) {
+    for (int chunk = 0; chunk < Values::kChunks; chunk += 2) {
       std::uint32_t words[4];
-      const std::byte* from = Traits::moved(stage, first, Traits::kStepKeys + key, chunk);
+      const std::byte* from = Values::moved(stage, first, key, chunk);
       cute::SM75_U16x8_LDSM_T::copy(*reinterpret_cast<const cute::uint128_t*>(from), words[0], words[1], words[2],
                                     words[3]);
 #pragma unroll

@@ -11,36 +11,50 @@
 
 namespace latentia::gpu::mma_attention {
 
-// `Stored` is the type of the cache's values.
-template <int kWidthOfHeads, class Stored, core::SinkMode kMode>
-struct InstanceTraits {
-  static constexpr bool kIsFp8 = std::is_same_v<Stored, __nv_fp8_e4m3>;
-  static constexpr int kWidth = kWidthOfHeads;
-  static constexpr Config kConfig{kWidth, kIsFp8};
-  static constexpr int kStepKeys = kConfig.step_keys();
-  static constexpr int kStageBytes = kConfig.stage_bytes();
-  static constexpr int kRowChunks = kConfig.row_bytes() / sizeof(uint4);
-  static constexpr int kChunkValues = sizeof(uint4) / sizeof(Stored);
-  static constexpr bool kHasSinkTokens = core::has_sink_tokens(kMode);
-  static constexpr bool kHasSinkLogits = core::has_sink_logits(kMode);
+// The keys of a stage, or its values: rows of kRowBytes, from kFirstByte on.
+template <int kFirstByte, int kRowBytes>
+struct StageRows {
+  static constexpr int kChunks = kRowBytes / sizeof(uint4);
 
-  // Of both products. fp16 is the only type to which the hardware converts e4m3.
-  using Operand = std::conditional_t<kIsFp8, __half, Stored>;
-  using Scores = RowsOnM<kStepKeys>;
-  using Sums = RowsOnM<kWidth>;
-
-  // Where a chunk of 16 bytes lies in a stage: the keys' rows come first, and then the values'. Chunks are permuted
-  // within 128 bytes, so that neither 4 chunks of 2 rows nor 1 chunk of 8 rows meet in a bank.
+  // Where a chunk of 16 bytes lies among them. Chunks are permuted within 128 bytes, so that neither 4 chunks of 2 rows
+  // nor 1 chunk of 8 rows meet in a bank.
   __device__ __forceinline__ static constexpr unsigned offset_of(unsigned row, unsigned chunk) {
-    const unsigned turn = (kRowChunks < 8 ? 0 : row % 2 * 4) + row / 2 % 4;
-    return ((row * kRowChunks + chunk) ^ turn) * sizeof(uint4);
+    const unsigned turn = (kChunks < 8 ? 0 : row % 2 * 4) + row / 2 % 4;
+    return ((row * kChunks + chunk) ^ turn) * sizeof(uint4);
   }
 
   // The place of a further row and chunk, which share no bit with those of `offset`. Constants cost few registers.
   template <class Address>
   __device__ __forceinline__ static Address moved(Address stage, unsigned offset, unsigned rows, unsigned chunks) {
-    const unsigned step = offset_of(rows, chunks);
+    const unsigned step = kFirstByte + offset_of(rows, chunks);
     return stage + static_cast<int>(step / 128 * 128) + static_cast<int>(offset ^ step % 128);
+  }
+};
+
+// `Stored` is the type of the cache's values.
+template <int kWidthIndex, class Stored, core::SinkMode kMode>
+struct InstanceTraits {
+  static constexpr bool kIsFp8 = std::is_same_v<Stored, __nv_fp8_e4m3>;
+  static constexpr Config kConfig{kWidths[kWidthIndex], kIsFp8};
+  static constexpr int kKeyWidth = kConfig.widths.keys;
+  static constexpr int kValueWidth = kConfig.widths.values;
+  static constexpr int kStepKeys = kConfig.step_keys();
+  static constexpr int kStageBytes = kConfig.stage_bytes();
+  static constexpr int kChunkValues = sizeof(uint4) / sizeof(Stored);
+  static constexpr bool kHasSinkTokens = core::has_sink_tokens(kMode);
+  static constexpr bool kHasSinkLogits = core::has_sink_logits(kMode);
+
+  using Keys = StageRows<0, kConfig.row_bytes(kKeyWidth)>;
+  using Values = StageRows<kStepKeys * kConfig.row_bytes(kKeyWidth), kConfig.row_bytes(kValueWidth)>;
+
+  // Of both products. fp16 is the only type to which the hardware converts e4m3.
+  using Operand = std::conditional_t<kIsFp8, __half, Stored>;
+  using Scores = RowsOnM<kStepKeys>;
+  using Sums = RowsOnM<kValueWidth>;
+
+  __device__ __forceinline__ static int stages(const Params& params) {
+    constexpr bool kVaries = kConfig.is_wide() && kMostStages > 1;
+    return kVaries && params.stages == 1 ? 1 : kMostStages;
   }
 };
 

@@ -48,6 +48,9 @@ struct Stage : WeightStage {
 #pragma unroll
       for (int group = 0; group < kGroups; ++group) {
         const uint4& chunk = x[first_token + group * kGroupTokens + lane % 8][swizzled(lane, block * 4 + lane / 8)];
+#if __CUDA_ARCH__ == 800
+        if (group == 8) __syncwarp();  // or for Blackwell ptxas reads so far ahead that it spills
+#endif
         uint2 halves[2];
         cute::SM75_U32x4_LDSM_N::copy(reinterpret_cast<const cute::uint128_t&>(chunk), halves[0].x, halves[0].y,
                                       halves[1].x, halves[1].y);

@@ -104,11 +104,18 @@ class StreamOperand<Int8> {
     const std::byte* scale_;
   };
 
-  struct Weights : Int8Block<kIsa> {
-    using Int8Block::Int8Block;
+// Blackwell runs Ampere's PTX, and would spill in imitating Turing's instruction. Hopper spills with Ampere's.
+#if __CUDA_ARCH__ == 800
+  using Codes = Int8Block<Isa::kAmpere>;
+#else
+  using Codes = Int8Block<Isa::kTuring>;
+#endif
+
+  struct Weights : Codes {
+    using Codes::Codes;
 
     __device__ __forceinline__ void add_product(Sums& sums, const StreamOperand& x) const {
-      Int8Block::add_product(sums, x.codes, x.scales);
+      Codes::add_product(sums, x.codes, x.scales);
     }
   };
 

@@ -72,9 +72,9 @@ class alignas(128) Block {
   template <bool kLists>
   __device__ __forceinline__ void for_each_segment(const Call& call, auto action) {
     for (int first = cuts_[0].unit; warp_uniform(first <= cuts_[1].unit); first = next_unit_) {
-      sync_roles();  // the last list is no longer read
+      sync_roles<Meeting::kListLeft>();
       if constexpr (kLists) list_segments(call, first);
-      sync_roles();
+      sync_roles<Meeting::kListed>();
 #pragma unroll 1
       for (int n = 0; warp_uniform(n < listed_); ++n) {
         const core::Segment& segment = segments_[n];

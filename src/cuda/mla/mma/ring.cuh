@@ -1,8 +1,6 @@
 // Hands stages from the loaders to the multipliers and back. kernel.cuh has the protocol.
 #pragma once
 
-#include <cuda_pipeline_primitives.h>
-
 #include <cuda/ptx>
 
 #include "cuda/mla/mma/params.h"
@@ -18,8 +16,14 @@ inline constexpr int kBlockThreads = kThreads + kLoaderThreads;
 // CUTLASS has named barriers only for Hopper. __syncthreads is barrier 0.
 __device__ __forceinline__ void sync_multipliers() { asm volatile("bar.sync 1, %0;" ::"n"(kThreads) : "memory"); }
 
+// Each has a barrier of its own, as racecheck confuses two meetings in a row at one.
+enum class Meeting { kListLeft = 2, kListed, kLoaded, kDrained };
+
 // Unlike __syncthreads, it lets the two roles meet from different places in the code.
-__device__ __forceinline__ void sync_roles() { asm volatile("barrier.sync 2, %0;" ::"n"(kBlockThreads) : "memory"); }
+template <Meeting kMeeting>
+__device__ __forceinline__ void sync_roles() {
+  asm volatile("barrier.sync %0, %1;" ::"n"(static_cast<int>(kMeeting)), "n"(kBlockThreads) : "memory");
+}
 
 // Where a role is in the ring.
 class Turn {
@@ -42,7 +46,7 @@ class Ring {
   // Called by the whole block, before a __syncthreads.
   __device__ __forceinline__ void set_up() {
     if (threadIdx.x >= kMaxStages) return;
-    cuda::ptx::mbarrier_init(&loaded_[threadIdx.x], int{kLoaderThreads});
+    cuda::ptx::mbarrier_init(&loaded_[threadIdx.x], 2 * kLoaderThreads);
     cuda::ptx::mbarrier_init(&drained_[threadIdx.x], int{kThreads});
   }
 
@@ -51,8 +55,9 @@ class Ring {
   __device__ __forceinline__ void await_loaded(Turn turn) { await(loaded_[turn.stage()], turn.phase()); }
   __device__ __forceinline__ void announce_drained(Turn turn) { cuda::ptx::mbarrier_arrive(&drained_[turn.stage()]); }
 
+  // A loader arrives twice: for its copies, and for its stores. synccheck miscounts an arrival that adds itself.
   __device__ __forceinline__ void announce_loaded(Turn turn) {
-    __pipeline_arrive_on(&loaded_[turn.stage()]);
+    cuda::ptx::cp_async_mbarrier_arrive_noinc(&loaded_[turn.stage()]);
     cuda::ptx::mbarrier_arrive(&loaded_[turn.stage()]);
   }
 
@@ -75,8 +80,8 @@ class Ring<Isa::kTuring> {
  public:
   __device__ __forceinline__ static void set_up() {}
   __device__ __forceinline__ static void await_drained(Turn /*turn*/) {}
-  __device__ __forceinline__ static void await_loaded(Turn /*turn*/) { sync_roles(); }
-  __device__ __forceinline__ static void announce_drained(Turn /*turn*/) { sync_roles(); }
+  __device__ __forceinline__ static void await_loaded(Turn /*turn*/) { sync_roles<Meeting::kLoaded>(); }
+  __device__ __forceinline__ static void announce_drained(Turn /*turn*/) { sync_roles<Meeting::kDrained>(); }
 
   __device__ __forceinline__ static void announce_loaded(Turn turn) {
     await_loaded(turn);
