@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import re
 
 import numpy as np
@@ -15,7 +16,7 @@ from storage import E4M3
 import latentia as lt
 
 FAMILIES = (
-    *(f"sm90_{way}" for way in ("prefill", "window", "decode", "mixed")),
+    *(f"sm90_{way}" for way in ("prefill", "window", "sliding", "chunk", "decode", "mixed")),
     *(f"sm75_{way}" for way in ("prefill", "decode", "mixed", "mixed_99kb", "mixed_64kb")),
 )
 LAYOUTS = ["packed", "fused", "padded", "transposed", "heads_first", "unlike"]
@@ -43,6 +44,24 @@ def has_twin_with_more_sinks(kernel):
     return bool(parts) and any(SINK_MODES[parts[1]] < SINK_MODES[mode] for mode in compiled_modes())
 
 
+def sliding_lacks(case, options):
+    group = case.q.shape[-2] // case.keys[0].shape[1]
+    step_tokens = 64 // math.ceil(group / math.ceil(group / 64))
+    window = options.get("window")
+    left, right = window if isinstance(window, tuple) else (window and window - 1, window and 0)
+    sides = [left, 0 if options.get("causal") else right]
+    seen = sum(math.inf if side is None or side < 0 else side for side in sides) + step_tokens
+    sink_tokens = options.get("sink_tokens") or 0
+    keys = min(seen, capacity_of(options)) + 16 * bool(sink_tokens)
+    is_fp32 = options["out"].itemsize == 4
+    return ["so many keys"] * (keys > 425) + ["so many sink tokens"] * (sink_tokens > 16) + ["fp32 results"] * is_fp32
+
+
+def capacity_of(options):
+    rows = options["k"].shape[-3]
+    return rows if options.get("page_table") is None else rows * options["page_table"].shape[1]
+
+
 def refusal(kernel, case, options):
     """What the kernel lacks for the case with these options, or None if it must serve it."""
     given = {name for name, value in options.items() if value is not None and (not np.isscalar(value) or value)}
@@ -52,14 +71,16 @@ def refusal(kernel, case, options):
         return None
     family, mode = family_and_mode(kernel)
     lacks = [f"sink {kind}" for kind in sorted(SINK_MODES["both"] - SINK_MODES[mode]) if f"sink_{kind}" in given]
-    if family == "sm90_window":
-        lacks += ["widths over 64"] * (max(case.key_dim, case.value_dim) > 64) + ["e4m3"] * (case.key_dtype == E4M3)
+    if widest := {"sm90_window": 64, "sm90_sliding": 64, "sm90_chunk": 128}.get(family):
+        lacks += ["these widths"] * (max(case.key_dim, case.value_dim) > widest) + ["e4m3"] * (case.key_dtype == E4M3)
         lacks += sorted(given & {"softcap", "alibi_slopes", "bias", "dropout"})
-    if family in ("sm90_prefill", "sm90_window"):
+    if family == "sm90_sliding":
+        lacks += sliding_lacks(case, options)
+    if family in ("sm90_prefill", "sm90_window", "sm90_sliding"):
         lacks += ["splits"] * ((options.get("splits") or 1) > 1)
     if family.endswith("kb"):
         lacks += ["widths up to 128"] * (max(case.key_dim, case.value_dim) <= 128)
-    if family == "sm90_decode":
+    if family in ("sm90_chunk", "sm90_decode"):
         lacks += given & {"batch_invariant"}
     if family.startswith("sm75") or (family == "sm90_mixed" and "batch_invariant" in given):
         lacks += ["these e4m3 widths"] * bool(case.key_dtype == E4M3 and (case.key_dim % 16 or case.value_dim % 16))

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from attention_cases import random_case, sinks_of
+from attention_cases import Repeated, random_case, sinks_of
 from memory import FP16, FP32
 
 pytestmark = [pytest.mark.attention, pytest.mark.sanitizer]
@@ -49,5 +49,14 @@ def test_one_request_in_many_parts(target):
     target.check(random_case((1400,), heads=(8, 1), widths=(256, 256), e4m3="head"))
 
 
-def test_several_jobs_for_each_block(target):
-    target.check(random_case((3, 20, 0, 9) * 9, (1, 2, 1, 0) * 9, heads=(16, 16), widths=(16, 16), page_size=8))
+@pytest.mark.parametrize("changes", [{}, {"softcap": 3.0}], ids=["plain", "softcap"])
+def test_rings_of_jobs_wrap_round(target, changes):
+    """Each of 132 blocks has more than the 16 jobs that a ring holds."""
+    few = random_case((3, 20, 0, 9), (1, 2, 1, 0), heads=(16, 16), widths=(16, 16), page_size=8, **changes)
+    target.check(Repeated.of(few, [0, 1] * 75 + [2, 3]))
+
+
+def test_ring_of_keys_wraps_round(target):
+    """A block has several strips of queries, whose windows pass over more keys than the ring holds."""
+    few = random_case((330, 500), (70, 130), heads=(1, 1), widths=(16, 16), window=200, **sinks_of(target.sinks))
+    target.check(Repeated.of(few, [0, 1] * 110))

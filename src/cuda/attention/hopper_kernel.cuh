@@ -4,8 +4,8 @@
 // The last warpgroup loads. Its warps 0 and 1 take alternate tiles of keys, and 2 and 3 of values. Warp 0 is also the
 // scheduler, which asks job_queue.cuh or job_share.cuh for the next job once its tiles of this one are on their way.
 //
-//   posted    scheduler -> everyone       a job is in the ring. No barrier frees its place: the scheduler waits for
-//                                         stages, so it is never more than stages + 6 jobs ahead of anyone
+//   posted    scheduler -> everyone       a job is in the ring
+//   finished  everyone -> scheduler       its place can be written again
 //   loaded    a loader -> multipliers     a stage holds its tile; keys and values have rings of their own
 //   drained   multipliers -> loaders      the stage can be loaded again
 //   queries   a warpgroup -> itself       its next job's queries have arrived. It asks for them after a job's last
@@ -17,8 +17,6 @@
 // that the previous job's have been read.
 #pragma once
 
-#include <bit>
-
 #include "cuda/attention/job_output.cuh"
 #include "cuda/attention/job_queue.cuh"
 #include "cuda/attention/job_share.cuh"
@@ -26,6 +24,11 @@
 #include "cuda/attention/tile_softmax.cuh"
 #include "cuda/tile/pipeline.cuh"
 
+#ifdef XTRACE
+#define RT(i) if (blockIdx.x == 5 && warp % 4 == 0 && round < 192) ((unsigned*)params.trace)[(warpgroup * 192 + round) * 8 + i] = clock();
+#else
+#define RT(i)
+#endif
 namespace latentia::gpu {
 
 // The object is the block's shared memory.
@@ -43,8 +46,9 @@ class HopperAttention {
   using Stage = RingStage<kConfig.stages>;
   using NamedBarrier = cutlass::arch::NamedBarrier;
 
-  static constexpr int kJobRing = std::bit_ceil<unsigned>(kConfig.stages + 6 + Source::kJobsAtOnce);
-  static_assert(kConfig.stages >= 2 && kJobRing <= kWarpSize);
+  // A job is finished beside the next one's first scores, which may in turn wait for a third to be posted.
+  static constexpr int kJobRing = 16;
+  static_assert(kConfig.stages >= 2 && kJobRing >= Source::kJobsAtOnce + 2);
 
   struct Barriers {
     cutlass::arch::ClusterTransactionBarrier loaded;
@@ -72,7 +76,10 @@ class HopperAttention {
 
  private:
   __device__ __forceinline__ void set_up(const AttentionParams& params) {
-    if (threadIdx.x < kJobRing) posted_[threadIdx.x].init(1);
+    if (threadIdx.x < kJobRing) {
+      posted_[threadIdx.x].init(kWarpSize);
+      finished_[threadIdx.x].init(kConfig.warps() * kWarpSize);
+    }
     if (threadIdx.x < kConfig.warpgroups) queries_loaded_[threadIdx.x].init(1);
     if (threadIdx.x < 2 * kConfig.stages) {
       Barriers& stage = (threadIdx.x % 2 == 0 ? key_barriers_ : value_barriers_)[threadIdx.x / 2];
@@ -119,14 +126,18 @@ class HopperAttention {
     return exists(job(n));
   }
 
+  __device__ __forceinline__ void finish_job(unsigned n) { finished_[n % kJobRing].arrive(); }
+
   __device__ __forceinline__ void post(const AttentionParams& params, Source& source, unsigned n) {
     if (n == 0) {
       source.open_books();
     } else {
       source.advance();
+      const unsigned last = n + Source::kJobsAtOnce - 1;
+      if (last >= kJobRing) finished_[last % kJobRing].wait((last / kJobRing - 1) % 2);
       source.find(jobs_, n);
     }
-    if (lane_index() == 0) posted_[n % kJobRing].arrive();
+    posted_[n % kJobRing].arrive();
     if (!exists(job(n))) return;
     source.record(job(n));
     if (n > 0) prefetch_queries(params, job(n));
@@ -152,6 +163,7 @@ class HopperAttention {
         stage.advance();
         left.begin += Traits::kTileKeys;
       } while (!left.empty());
+      finish_job(n);
     }
   }
 
@@ -190,7 +202,7 @@ class HopperAttention {
                                              int warp) {
     release(key_barriers_[stage.index]);
     if (!ends_job) return;
-    if constexpr (Traits::kHasShortJobs) cute::tma_store_wait<0>();
+    
     NamedBarrier::sync(kWarpgroupSize, warpgroup_of(warp));
     if (await_job(n + 1)) request_queries(params, job(n + 1), warp);
   }
@@ -205,6 +217,8 @@ class HopperAttention {
     Softmax states;
     Stage stage;
     unsigned n = 0;
+    int round = 0;
+    RowChanges changes;
     core::Range left = warp_uniform(job(0).columns);
     core::Range unmasked = warp_uniform(job(0).unmasked);
     int tile = 0;           // of job n; negative in the last round
@@ -216,30 +230,53 @@ class HopperAttention {
       const bool has_weights = is_plain || weighed_tile >= 0;
       const bool follows_job = !is_plain && tile <= 0;
       const bool ends_job = !is_plain && left.end - left.begin <= Traits::kTileKeys;
+      RT(0)
+      if (Traits::kHasEveryOption && has_keys && follows_job) changes = TileLogits<Traits>(params, job(n), 0).row_changes();
       if (has_keys && follows_job) queries_loaded_[warpgroup].wait(n % 2);
       if (has_keys) key_barriers_[stage.index].loaded.wait(stage.phase);
+      RT(1)
       const Stage previous = stage.previous();
       Scores scores;
       await_turn(warpgroup);
+      RT(2)
       multiply_keys(queries_[warpgroup], keys_[stage.index], scores);
       if (has_weights) value_barriers_[previous.index].loaded.wait(previous.phase);
       multiply_values(weights, values_[previous.index], sums, is_plain || weighed_tile > 0);
       pass_turn(warpgroup);
       cute::warpgroup_wait<1>();
       fence_sums(scores.values);
+      RT(3)
 
-      const TileSoftmax<Traits> softmax(params, job(n), left.begin);
+      TileSoftmax<Traits> softmax(params, job(n), left.begin);
       if (has_keys) leave_keys(params, stage, n, ends_job, warp);
-      if (has_keys && !is_plain) softmax.screen(scores, unmasked);
-      await_batches(sums.values);
-      if (has_weights) release(value_barriers_[previous.index]);
-      if (follows_job || !softmax.weigh_quickly(scores, states, weights)) [[unlikely]] {
-        if (follows_job && has_weights) JobOutput<Traits>(params, job(n - 1)).store(sums, states);
+      if (has_keys && !is_plain) softmax.screen(scores, unmasked, changes);
+      RT(4)
+      if (follows_job) [[unlikely]] {
+        // What needs no sums runs beside the value product.
+        float factor;
+        if (has_weights) factor = JobOutput<Traits>(params, job(n - 1)).finish(states);
+        if (has_keys) softmax.open(scores, states);
+        RT(6)
+        await_batches(sums.values);
+        if (has_weights) {
+          release(value_barriers_[previous.index]);
+          store(params, job(n - 1), sums, factor, warp);
+          finish_job(n - 1);
+        }
+        RT(7)
         if (!has_keys) return false;
-        softmax.weigh_carefully(scores, states, weights, sums, follows_job);
+        Weigher<Traits>::pack(scores, weights);
+      } else {
+        await_batches(sums.values);
+        release(value_barriers_[previous.index]);
+        RT(5)
+        if (!softmax.weigh_quickly(scores, states, weights)) [[unlikely]] {
+          softmax.weigh_carefully(scores, states, weights, sums, false);
+        }
       }
 
       stage.advance();
+      ++round;
       weighed_tile = tile++;
       left.begin += Traits::kTileKeys;
       if (ends_job) {
@@ -280,8 +317,8 @@ class HopperAttention {
         leave_keys(params, stage, n, ends_job, warp);
 
         Weights weights;
-        const TileSoftmax<Traits> softmax(params, job(n), column);
-        softmax.screen(scores, warp_uniform(job(n).unmasked));
+        TileSoftmax<Traits> softmax(params, job(n), column);
+        softmax.screen(scores, warp_uniform(job(n).unmasked), {});
         softmax.weigh_carefully(scores, states, weights, sums, column == columns.begin);
 
         value_barriers_[stage.index].loaded.wait(stage.phase);
@@ -292,28 +329,35 @@ class HopperAttention {
         stage.advance();
         column += Traits::kTileKeys;
       } while (column < columns.end);
-      store_short_job(params, job(n), output, sums, factor, warp);
+      store(params, job(n), sums, factor, warp);
+      finish_job(n);
     }
-    cute::tma_store_wait<0>();
   }
 
-  // TMA cannot leave out the rows that are not the job's.
-  __device__ __forceinline__ void store_short_job(const AttentionParams& params, const core::Job& job,
-                                                  const JobOutput<Traits>& output, Sums& sums, float factor, int warp) {
-    const int warpgroup = warpgroup_of(warp);
-    const bool is_whole = job.queries.begin + (warpgroup + 1) * params.packing.tokens <= job.queries.end;
-    if (!params.has_result_map || !__all_sync(kAllLanes, is_whole)) [[unlikely]] {
-      output.store_results(sums, factor);
-      return __syncwarp();
+  __device__ __forceinline__ void store(const AttentionParams& params, const core::Job& job, Sums& sums, float factor,
+                                        int warp) {
+    if constexpr (kConfig.stages_results) {
+      // TMA cannot leave out the rows that are not the job's.
+      const int warpgroup = warpgroup_of(warp);
+      const bool is_whole = job.queries.begin + (warpgroup + 1) * params.packing.tokens <= job.queries.end;
+      if (params.has_result_map && __all_sync(kAllLanes, is_whole)) [[likely]] {
+        cute::tma_store_wait<0>();
+        NamedBarrier::sync(kWarpgroupSize, warpgroup);
+        stage_results<Element>(sums, factor, Traits::thread_index(), results_[warpgroup]);
+        cutlass::arch::fence_view_async_shared();
+        NamedBarrier::sync(kWarpgroupSize, warpgroup);
+        if (warp % kWarpgroupWarps == 0 && lane_index() == 0) {
+#pragma unroll
+          for (int slab = 0; slab < std::extent_v<typename Traits::Results>; ++slab) {
+            const int4 at = query_box(params, job, warpgroup, slab);
+            cute::SM90_TMA_STORE_4D::copy(&params.results, &results_[warpgroup][slab], at.x, at.y, at.z, at.w);
+          }
+          cute::tma_store_arrive();
+        }
+        return __syncwarp();
+      }
     }
-    output.stage(sums, factor, results_[warpgroup]);
-    NamedBarrier::sync(kWarpgroupSize, warpgroup);
-    if (threadIdx.x % kWarpgroupSize == 0) {
-      const int4 at = query_box(params, job, warpgroup, 0);
-      cute::SM90_TMA_STORE_4D::copy(&params.results, &results_[warpgroup], at.x, at.y, at.z, at.w);
-      cute::tma_store_arrive();
-    }
-    __syncwarp();
+    JobOutput<Traits>(params, job).store(sums, factor);
   }
 
   __device__ __forceinline__ void multiply(const AttentionParams& params) {
@@ -326,6 +370,7 @@ class HopperAttention {
     } else {
       multiply_in_rounds(params, warp);
     }
+    if constexpr (kConfig.stages_results) cute::tma_store_wait<0>();
   }
 
   __device__ __forceinline__ static int warpgroup_of(int warp) {
@@ -375,11 +420,12 @@ class HopperAttention {
   typename Traits::Keys keys_[kConfig.stages];
   typename Traits::Values values_[kConfig.stages];
   struct Nothing {};
-  [[no_unique_address]] std::conditional_t<Traits::kHasShortJobs, Slab<core::Packing::kRows>[kConfig.warpgroups],
+  [[no_unique_address]] std::conditional_t<kConfig.stages_results, typename Traits::Results[kConfig.warpgroups],
                                            Nothing>
       results_;
   core::Job jobs_[kJobRing];
   cutlass::arch::ClusterBarrier posted_[kJobRing];
+cutlass::arch::ClusterBarrier finished_[kJobRing];
   cutlass::arch::ClusterTransactionBarrier queries_loaded_[kConfig.warpgroups];
   Barriers key_barriers_[kConfig.stages];
   Barriers value_barriers_[kConfig.stages];

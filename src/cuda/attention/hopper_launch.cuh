@@ -4,21 +4,25 @@
 #include <algorithm>
 
 #include "cuda/attention/hopper_kernel.cuh"
+#include "cuda/attention/sliding/kernel.cuh"
 #include "cuda/launch.cuh"
 
 namespace latentia::gpu {
+
+template <class Traits>
+using AttentionBlock = std::conditional_t<Traits::kSlides, sliding::Attention<Traits>, HopperAttention<Traits>>;
 
 template <Family kFamily, int kWidthIndex, class Element, core::SinkMode kMode>
 __global__ void __maxnreg__(config_of(kFamily, kWidthIndex).registers_at_launch())
     hopper_attention(const __grid_constant__ AttentionParams params) {
   extern __shared__ __align__(1024) std::byte shared[];
-  reinterpret_cast<HopperAttention<AttentionTraits<kFamily, kWidthIndex, Element, kMode>>*>(shared)->run(params);
+  reinterpret_cast<AttentionBlock<AttentionTraits<kFamily, kWidthIndex, Element, kMode>>*>(shared)->run(params);
 }
 
 template <Family kFamily, int kWidthIndex, class Element, core::SinkMode kMode>
 void launch_attention_instance(const AttentionParams& params, int blocks, const core::Launch& launch) {
   using Traits = AttentionTraits<kFamily, kWidthIndex, Element, kMode>;
-  constexpr std::size_t kSharedBytes = sizeof(HopperAttention<Traits>);
+  constexpr std::size_t kSharedBytes = sizeof(AttentionBlock<Traits>);
   static_assert(kSharedBytes <= 227 * 1024, "a Hopper block's shared memory");
   constexpr auto kKernel = hopper_attention<kFamily, kWidthIndex, Element, kMode>;
   // Teams without work fill the other multiprocessors, or the merge kernel's blocks would crowd onto those.

@@ -12,6 +12,39 @@
 
 namespace latentia::gpu {
 
+// Four lanes share two rows. Lane i works out what concerns the whole of row i, and tells the others.
+  template <class T>
+  __device__ __forceinline__ T of_row(T own, int i) {
+    return __shfl_sync(kAllLanes, own, i, 4);
+  }
+
+  __device__ __forceinline__ core::Softmax own_state(const auto& softmax, unsigned thread, bool is_valid) {
+    const bool is_second = thread % 2 == 1;
+    const float given = is_second ? softmax.masses[0] : softmax.masses[1];
+    const float own = is_second ? softmax.masses[1] : softmax.masses[0];
+    const float mass = reduce_lanes<2, 2>(own + __shfl_xor_sync(kAllLanes, given, 1), kSum);
+    const float peak = is_second ? softmax.peaks[1] : softmax.peaks[0];
+    return {mass == 0 ? -core::kInf : peak, is_valid ? mass : core::kNaN};
+  }
+
+  // Leaves the warpgroup's 16-bit results as the box that TMA stores.
+template <class Element, class Sums>
+__device__ __forceinline__ void stage_results(Sums& sums, float own_factor, unsigned thread, Slab<core::Packing::kRows>* slabs) {
+#pragma unroll
+    for (int i = 0; i < Sums::kRows; ++i) {
+      const float factor = of_row(own_factor, i);
+#pragma unroll
+      for (int k = 0; k < Sums::kPerRow; ++k) sums.at(i, k) *= factor;
+    }
+    const int lane = thread % kWarpSize;
+#pragma unroll
+    for (int step = 0; step < Sums::kPerRow / RowsOnM<kStepDepth>::kPerRow; ++step) {
+      const uint4 pairs = pack_step<Element>(sums, step);
+      uint4& chunk = slabs[step / kSlabSteps].chunk(warp_in_group(thread) * kStepDepth + lane % kStepDepth, step % kSlabSteps * 2 + lane / kStepDepth);
+      cute::SM90_U32x4_STSM_N::copy(pairs.x, pairs.y, pairs.z, pairs.w, reinterpret_cast<cute::uint128_t&>(chunk));
+    }
+    }
+
 template <class Traits>
 class JobOutput {
   using Sums = typename Traits::Sums;
@@ -22,19 +55,24 @@ class JobOutput {
 
   using States = OnlineSoftmax<typename Traits::Scores>;
 
-  __device__ __forceinline__ void store(Sums& sums, const States& softmax) const {
-    if (Traits::kSplitsKeys && warp_uniform(job_.slot) != core::Job::kNone) {
-      store_partial(sums, state_of(softmax));
+  __device__ __forceinline__ void store(Sums& sums, float own_factor) const {
+    if (is_partial()) {
+      store_partial(sums, own_factor);
     } else {
-      store_results(sums, finish(softmax));
+      store_results(sums, own_factor);
     }
     __syncwarp();
   }
 
-  // Stores the LSE, which needs no sums, and gives the factor for them.
+  // Stores the LSE or the partial state, which need no sums, and gives the factor for them.
   __device__ __forceinline__ float finish(const States& softmax) const {
     const core::Results& results = problem_.results;
-    const core::Softmax state = state_of(softmax);
+    const core::Softmax state = own_state(softmax, thread_, job_.request.valid);
+    if (is_partial()) {
+      if (leads_row()) params_.partials.states(slot())[row_in_unit()] = state;
+      __syncwarp();
+      return gain();
+    }
     const core::Finished finished =
         Traits::kHasSinkLogits ? core::finish(state, result().sink(), results.sinks.in_lse) : core::finish(state);
     if (leads_row()) *result().scalar(results.lse) = results.stored_lse(finished.lse);
@@ -42,24 +80,7 @@ class JobOutput {
     return finished.factor * gain();
   }
 
-  // Leaves the warpgroup's 16-bit results as the box that TMA stores.
-  __device__ __forceinline__ void stage(Sums& sums, float own_factor, Slab<core::Packing::kRows>& box) const {
-#pragma unroll
-    for (int i = 0; i < Sums::kRows; ++i) {
-      const float factor = of_row(own_factor, i);
-#pragma unroll
-      for (int k = 0; k < Sums::kPerRow; ++k) sums.at(i, k) *= factor;
-    }
-    const int lane = thread_ % kWarpSize;
-#pragma unroll
-    for (int step = 0; step < kSlabSteps; ++step) {
-      const uint4 pairs = pack_step<typename Traits::Element>(sums, step);
-      uint4& chunk = box.chunk(warp_in_group(thread_) * kStepDepth + lane % kStepDepth, 2 * step + lane / kStepDepth);
-      cute::SM90_U32x4_STSM_N::copy(pairs.x, pairs.y, pairs.z, pairs.w, reinterpret_cast<cute::uint128_t&>(chunk));
-    }
-    cutlass::arch::fence_view_async_shared();
-  }
-
+ private:
   __device__ __forceinline__ void store_results(Sums& sums, float own_factor) const {
     const core::Results& results = problem_.results;
     const auto for_each_row = [&](auto store) {
@@ -84,24 +105,20 @@ class JobOutput {
     }
   }
 
- private:
   __device__ __forceinline__ ResultRow result() const {
     return {problem_.results, job_.request_index, job_.request.first_token + row_.query, row_.head};
   }
 
-  __device__ __forceinline__ core::Softmax state_of(const States& softmax) const {
-    const bool is_second = thread_ % 2 == 1;
-    const float given = is_second ? softmax.masses[0] : softmax.masses[1];
-    const float own = is_second ? softmax.masses[1] : softmax.masses[0];
-    const float mass = reduce_lanes<2, 2>(own + __shfl_xor_sync(kAllLanes, given, 1), kSum);
-    const float peak = is_second ? softmax.peaks[1] : softmax.peaks[0];
-    return {mass == 0 ? -core::kInf : peak, job_.request.valid ? mass : core::kNaN};
+  __device__ __forceinline__ bool is_partial() const {
+    return Traits::kSplitsKeys && warp_uniform(job_.slot) != core::Job::kNone;
   }
 
-  // Four lanes share two rows. Lane i works out what concerns the whole of row i, and tells the others.
-  template <class T>
-  __device__ __forceinline__ static T of_row(T own, int i) {
-    return __shfl_sync(kAllLanes, own, i, 4);
+  __device__ __forceinline__ unsigned slot() const {
+    return params_.partials.slot_offset(team_index() * params_.partials.slots_per_team + job_.slot);
+  }
+
+  __device__ __forceinline__ int row_in_unit() const {
+    return (row_.query - job_.queries.begin) * problem_.heads + row_.head;
   }
 
   __device__ __forceinline__ bool leads_row() const { return row_.is_live && thread_ % 4 < 2; }
@@ -111,18 +128,14 @@ class JobOutput {
     return problem_.cache.values.scale.at(job_.request_index, job_.kv_head) * problem_.dropout.gain;
   }
 
-  __device__ __forceinline__ void store_partial(Sums& sums, core::Softmax state) const {
+  __device__ __forceinline__ void store_partial(Sums& sums, float factor) const {
     const Partials& partials = params_.partials;
-    const unsigned slot = partials.slot_offset(team_index() * partials.slots_per_team + job_.slot);
-    const int row = (row_.query - job_.queries.begin) * problem_.heads + row_.head;
-    if (leads_row()) partials.states(slot)[row] = state;
-    const float factor = gain();
 #pragma unroll
     for (int i = 0; i < Sums::kRows; ++i) {
       __syncwarp();
-      const int in_unit = of_row(row_.is_live ? row : -1, i);
+      const int in_unit = of_row(row_.is_live ? row_in_unit() : -1, i);
       if (in_unit < 0) continue;
-      float* first = partials.sums(slot) + Partials::offset(in_unit, Sums::first_column(thread_), partials.width);
+      float* first = partials.sums(slot()) + Partials::offset(in_unit, Sums::first_column(thread_), partials.width);
 #pragma unroll
       for (int k = 0; k < Sums::kPerRow; k += Sums::kAdjacent) {
         store_pair(sums, i, k, factor, first + Partials::offset(0, Sums::column_offset(k), 0));

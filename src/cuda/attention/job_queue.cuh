@@ -1,7 +1,7 @@
 // Hands out whole jobs, the longest first, to whichever block is free.
 #pragma once
 
-#include "cuda/attention/traits.cuh"
+#include "cuda/attention/job_runs.cuh"
 
 namespace latentia::gpu {
 
@@ -13,12 +13,11 @@ class JobQueue {
   // Where jobs are short and their order is fixed, the lanes work out several at once.
   static constexpr int kJobsAtOnce = Traits::kHasShortJobs ? 8 : 1;
 
-  __device__ __forceinline__ JobQueue(const AttentionParams& params, Storage& /*storage*/) : params_(params) {}
+  __device__ __forceinline__ JobQueue(const AttentionParams& params, Storage& /*storage*/) : params_(params), runs_(params) {}
 
   // Whether the first job can be found before the dependency wait.
   __device__ __forceinline__ bool can_start_early() const {
-    const core::AttentionProblem& problem = params_.problem;
-    return !problem.q_offsets && !problem.kv_offsets && !problem.kv_lengths && !problem.kv_starts;
+    return !has_lengths(params_.problem);
   }
 
   __device__ __forceinline__ static void rewind() {}
@@ -40,8 +39,7 @@ class JobQueue {
     const int count = order.taken || problem.q_offsets ? 1 : kJobsAtOnce;
     if ((n & (count - 1)) != 0) return;
     const int ahead = lane_index() % kJobsAtOnce;
-    const Run run =
-        problem.q_offsets ? find_request() : Run{0, index_ + ahead * gridDim.x, blocks_of(problem.max_q_len)};
+    const JobRun run = problem.q_offsets ? runs_.find(index_) : JobRun{0, index_ + ahead * gridDim.x, runs_.blocks_of(problem.max_q_len)};
     const unsigned streams = (problem.q_offsets ? 1 : problem.batch) * order.packs.value();
     if (lane_index() < count) {
       core::Job& place = ring[(n + ahead) % kRing];
@@ -56,45 +54,6 @@ class JobQueue {
   }
 
  private:
-  // Requests with equally many queries, and a job's place among theirs.
-  struct Run {
-    int first_request;
-    unsigned index;
-    int blocks;
-  };
-
-  __device__ __forceinline__ int blocks_of(int queries) const {
-    const core::Divisor& job_tokens = params_.order.job_tokens;
-    return job_tokens.quotient(queries + job_tokens.value() - 1);
-  }
-
-  // The warp tries 32 requests at a time. Jobs are taken in order, so it never goes back.
-  __device__ __forceinline__ Run find_request() {
-#pragma unroll 1
-    for (; first_request_ < params_.problem.batch; first_request_ += kWarpSize) {
-      const int index = first_request_ + lane_index();
-      const bool exists = index < params_.problem.batch;
-      const int blocks = exists ? blocks_of(ProblemView<Traits>{params_}.request(index).sequence.queries) : 0;
-      const unsigned jobs = blocks * params_.order.packs.value();
-      const unsigned end = jobs_before_ + sum_up_to_lane(jobs);
-      if (const int lane = __popc(__ballot_sync(kAllLanes, end <= index_)); lane < kWarpSize) {
-        return {first_request_ + lane, index_ - __shfl_sync(kAllLanes, end - jobs, lane),
-                __shfl_sync(kAllLanes, blocks, lane)};
-      }
-      jobs_before_ = __shfl_sync(kAllLanes, end, kWarpSize - 1);
-    }
-    return {};
-  }
-
-  __device__ __forceinline__ static unsigned sum_up_to_lane(unsigned value) {
-#pragma unroll
-    for (int distance = 1; distance < kWarpSize; distance *= 2) {
-      const unsigned earlier = __shfl_up_sync(kAllLanes, value, distance);
-      if (lane_index() >= distance) value += earlier;
-    }
-    return value;
-  }
-
   __device__ __forceinline__ core::Job job(int index, int pack, int block) const {
     const ProblemView<Traits> view{params_};
     const core::Request request = view.request(index);
@@ -109,8 +68,7 @@ class JobQueue {
 
   const AttentionParams& params_;
   unsigned index_ = blockIdx.x;
-  int first_request_ = 0;
-  unsigned jobs_before_ = 0;  // that request
+  JobRuns<Traits> runs_;
 };
 
 }  // namespace latentia::gpu

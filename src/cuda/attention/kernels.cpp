@@ -18,7 +18,7 @@ using enum core::SinkMode;
 constexpr std::array kCompiledModes{LATENTIA_SINK_MODES};
 constexpr std::array<std::string_view, 4> kModeNames{"none", "tokens", "logits", "both"};
 
-enum class Way : std::uint8_t { kPrefill, kWindow, kDecode, kMixed, kMmaPrefill, kMmaDecode, kMmaMixed, kMma99Kb, kMma64Kb };
+enum class Way : std::uint8_t { kPrefill, kWindow, kSliding, kChunk, kDecode, kMixed, kMmaPrefill, kMmaDecode, kMmaMixed, kMma99Kb, kMma64Kb };
 
 struct WayText {
   std::string_view name;
@@ -28,6 +28,8 @@ struct WayText {
 constexpr std::array<WayText, 9> kWays{{
     {"sm90_prefill", "Hopper, whole runs of queries, the longest first"},
     {"sm90_window", "Hopper, the same for narrow heads whose keys fit a tile or two"},
+    {"sm90_sliding", "Hopper, equal shares of the queries, for narrow heads in a narrow window"},
+    {"sm90_chunk", "Hopper, equal shares of the keys, for 128 rows of a KV head"},
     {"sm90_decode", "Hopper, equal shares of the keys, for 64 rows of a KV head"},
     {"sm90_mixed", "Hopper, a decode kernel for a ragged batch's short queries and prefill for its long ones"},
     {"sm75_prefill", "mma.sync, equal shares of the keys, for 64 rows of a KV head"},
@@ -74,8 +76,14 @@ std::string tensor_refusal(const AttentionProblem& problem) {
   return problem.results.out.is_aligned(kChunkBytes) ? "" : misaligned("out");
 }
 
-bool suits_window(const AttentionProblem& problem) {
-  return width_index_of(problem.cache) < width_count(Family::kWindow) && !has_rare_options(problem);
+// For the families that have neither every width nor any rare option.
+bool suits_family(Family family, const AttentionProblem& problem) {
+  return width_index_of(problem.cache) < width_count(family) && !has_rare_options(problem);
+}
+
+bool suits_sliding(const AttentionProblem& problem, const core::Device& device) {
+  return suits_family(Family::kWindow, problem) && problem.results.dtype == problem.q_dtype && problem.mask.sink_tokens <= core::kBoxKeys &&
+         AttentionPlan(Family::kSliding, problem, device).sliding_tiles() <= 3;
 }
 
 std::string way_refusal(Way way, const AttentionProblem& problem, const core::Device& device) {
@@ -83,12 +91,16 @@ std::string way_refusal(Way way, const AttentionProblem& problem, const core::De
     return "it is only for k or v over 128 wide";
   }
   if (is_mma(way)) return mma_attention::refusal(problem, device);
-  if (way == Way::kWindow && !suits_window(problem)) {
+  if (way == Way::kWindow && !suits_family(Family::kWindow, problem)) {
     return "it takes k and v up to 64 wide and not e4m3, without softcap, alibi_slopes, bias or dropout";
   }
-  if (way == Way::kPrefill || way == Way::kWindow) return problem.must_split ? "it takes no splits above 1" : "";
+  if (way == Way::kSliding && !suits_sliding(problem, device)) return "it is too wide";
+  if (way == Way::kPrefill || way == Way::kWindow || way == Way::kSliding) return problem.must_split ? "it takes no splits above 1" : "";
+  if (way == Way::kChunk && !suits_family(Family::kChunk, problem)) {
+    return "it takes k and v up to 128 wide and not e4m3, without softcap, alibi_slopes, bias or dropout";
+  }
   if (!problem.batch_invariant) return {};
-  if (way == Way::kDecode) return "it does not offer batch_invariant";
+  if (way == Way::kDecode || way == Way::kChunk) return "it does not offer batch_invariant";
   const std::string reason = mma_attention::refusal(problem, device);
   return reason.empty() ? "" : "under batch_invariant, " + reason;
 }
@@ -104,6 +116,8 @@ std::string refusal(const AttentionProblem& problem, const core::Device& device)
 
 Family family_of(Way way, const AttentionProblem& problem) {
   if (way == Way::kWindow) return Family::kWindow;
+  if (way == Way::kSliding) return Family::kSliding;
+  if (way == Way::kChunk) return Family::kChunk;
   if (way == Way::kDecode) return Family::kDecode;
   return has_rare_options(problem) ? Family::kGeneral : Family::kFull;
 }
@@ -146,7 +160,7 @@ Way short_way(Way way, const AttentionProblem& problem, const core::Device& devi
 
 Way long_way(Way way, const AttentionProblem& problem, const core::Device& device) {
   if (way == Way::kMmaMixed) return Way::kMmaPrefill;
-  if (problem.batch_invariant || !suits_window(problem)) return Way::kPrefill;
+  if (problem.batch_invariant || !suits_family(Family::kWindow, problem)) return Way::kPrefill;
   return fastest(std::array{Way::kPrefill, Way::kWindow}, problem, device, kEveryQueryCount);
 }
 
@@ -209,7 +223,7 @@ void run_way(Way way, const AttentionProblem& problem, const core::Launch& launc
   if (query_counts.begin > problem.max_q_len || query_counts.end <= fewest_queries) return;
   if (is_mma(way)) return run_mma<kMode>(mma_plan(way, problem, launch.device, query_counts), launch);
   constexpr std::array kRuns{run_family<Family::kFull, kMode>, run_family<Family::kWindow, kMode>,
-                             run_family<Family::kGeneral, kMode>, run_family<Family::kDecode, kMode>};
+                             run_family<Family::kGeneral, kMode>, run_family<Family::kDecode, kMode>, run_family<Family::kSliding, kMode>, run_family<Family::kChunk, kMode>};
   kRuns[static_cast<int>(family_of(way, problem))](problem, launch, query_counts);
 }
 
@@ -224,7 +238,7 @@ void run(const AttentionProblem& problem, const core::Launch& launch) {
 
 // The same for every kernel, so that a workspace still serves when a tuning record changes the choice.
 std::size_t workspace_bytes(const AttentionProblem& problem, const core::Device& device) {
-  return std::max({AttentionPlan(Family::kDecode, problem, device).workspace_bytes(),
+  return std::max({AttentionPlan(suits_family(Family::kChunk, problem) ? Family::kChunk : Family::kDecode, problem, device).workspace_bytes(),
                    mma_plan(Way::kMmaDecode, problem, device).workspace_bytes(),
                    mma_plan(Way::kMmaPrefill, problem, device).workspace_bytes()});
 }

@@ -28,9 +28,18 @@ enum class Family : std::uint8_t {
   kWindow,   // the same, shaped for jobs of a tile or two; for the first widths only
   kGeneral,  // the same, with e4m3 caches, logit changes and dropout
   kDecode,   // equal shares of the keys, with every option
+  kSliding,  // equal shares of the queries, with a narrow window's keys in a ring; for the first widths only
+  kChunk,    // equal shares of the keys, for twice the rows and without the options
 };
 
-constexpr int width_count(Family family) { return family == Family::kWindow ? 1 : kHeadWidths.size(); }
+constexpr bool splits_keys(Family family) { return family == Family::kDecode || family == Family::kChunk; }
+
+inline constexpr int kSlidingStageKeys = 48;
+
+constexpr int width_count(Family family) {
+  if (family == Family::kWindow || family == Family::kSliding) return 1;
+  return family == Family::kChunk ? 3 : kHeadWidths.size();
+}
 
 struct AttentionConfig {
   int warpgroups;  // that multiply, 64 rows each
@@ -38,6 +47,7 @@ struct AttentionConfig {
   int stages;
   int registers;  // of a thread that multiplies
   int loader_registers;
+  bool stages_results;  // in shared memory, for TMA
 
   constexpr int warps() const { return 4 * (warpgroups + 1); }
   constexpr int registers_at_launch() const { return (warpgroups * registers + loader_registers) / (warpgroups + 1); }
@@ -46,17 +56,23 @@ struct AttentionConfig {
 constexpr AttentionConfig config_of(Family family, int width_index) {
   using Row = std::array<AttentionConfig, kHeadWidths.size()>;
   constexpr Row kFull{
-      {{3, 96, 6, 152, 56}, {2, 128, 3, 232, 40}, {2, 128, 3, 232, 40}, {2, 128, 2, 232, 40}, {2, 80, 2, 232, 40}}};
-  constexpr Row kWindow{{{3, 160, 3, 152, 56}}};
+      {{3, 96, 6, 152, 56, true}, {2, 128, 2, 232, 40, true}, {2, 128, 2, 232, 40, true}, {2, 128, 2, 232, 40, false}, {2, 80, 2, 232, 40, false}}};
+  constexpr Row kWindow{{{3, 160, 3, 152, 56, true}}};
   constexpr Row kGeneral{
-      {{2, 128, 4, 216, 72}, {2, 96, 4, 216, 72}, {2, 96, 4, 216, 72}, {2, 64, 4, 216, 72}, {2, 32, 4, 224, 56}}};
+      {{2, 128, 4, 216, 72, false}, {2, 96, 4, 216, 72, false}, {2, 96, 4, 216, 72, false}, {2, 64, 4, 216, 72, false}, {2, 32, 4, 224, 56, false}}};
   // These take three quarters of the registers, which leaves room for a block of the merge kernel.
-  constexpr Row kDecode{{{1, 144, 4, 248, 136},
-                         {1, 128, 3, 248, 136},
-                         {1, 128, 3, 248, 136},
-                         {1, 64, 4, 248, 136},
-                         {1, 48, 3, 248, 136}}};
-  return std::array{kFull, kWindow, kGeneral, kDecode}[static_cast<int>(family)][width_index];
+  constexpr Row kDecode{{{1, 144, 4, 248, 136, false},
+                         {1, 128, 3, 248, 136, false},
+                         {1, 128, 3, 248, 136, false},
+                         {1, 64, 4, 248, 136, false},
+                         {1, 48, 3, 248, 136, false}}};
+  constexpr Row kSliding{{{3, 144, 11, 152, 56, true}}};
+  constexpr Row kChunk{{{2, 128, 4, 216, 72, false}, {2, 128, 2, 216, 72, false}, {2, 128, 2, 216, 72, false}}};
+  return std::array{kFull, kWindow, kGeneral, kDecode, kSliding, kChunk}[static_cast<int>(family)][width_index];
+}
+
+LATENTIA_HD bool has_lengths(const core::AttentionProblem& problem) {
+  return problem.q_offsets || problem.kv_offsets || problem.kv_lengths || problem.kv_starts;
 }
 
 // The coordinates are (column, row, head, page).
@@ -85,6 +101,9 @@ struct AttentionParams {
   core::Range query_counts;  // requests with another number of queries are left to another kernel
 
   JobOrder order;
+  int most_tiles = 0;  // of a sliding step
+  int knobs = 0;
+  long long* trace = nullptr;
 
   core::Schedule schedule;   // its tiles are boxes
   bool splits_keys = false;  // otherwise each cut moves to the nearer end of its unit

@@ -8,6 +8,7 @@
 namespace latentia::gpu {
 namespace {
 
+using core::AttentionProblem;
 using core::ceil_div;
 using core::kBoxKeys;
 
@@ -88,7 +89,18 @@ float AttentionPlan::slowdown() const {
   return family_ == Family::kDecode ? 1.35F : 1;
 }
 
+int AttentionPlan::sliding_tiles() const {
+  constexpr int kAlignmentKeys = 7;
+  AttentionProblem window = problem_;
+  window.mask.sink_tokens = 0;
+  const int sink_keys = problem_.mask.sink_tokens > 0 ? kBoxKeys : 0;
+  return ceil_div(gpu::most_keys(window, job_tokens()) + kAlignmentKeys + sink_keys, config_.tile_keys);
+}
+
+float AttentionPlan::sliding_us() const { return 1; }
+
 float AttentionPlan::estimated_us() const {
+  if (family_ == Family::kSliding) return sliding_us();
   const int queries = std::clamp(ceil_div(problem_.tokens, problem_.batch), 1, most_queries_);
   const auto requests = static_cast<float>(problem_.batch);
   const float jobs = requests * static_cast<float>(packs()) * static_cast<float>(ceil_div(queries, job_tokens()));
@@ -101,7 +113,7 @@ float AttentionPlan::estimated_us() const {
   const float memory_us = requests * static_cast<float>(problem_.cache.heads) * static_cast<float>(most_keys(queries)) *
                           memory_us_per_key(problem_.cache);
   const auto processors = static_cast<float>(processors_);
-  if (family_ == Family::kDecode && is_worth_splitting()) {
+  if (splits_keys(family_) && is_worth_splitting()) {
     const auto blocks = static_cast<float>(std::max(processors_ / packs(), 1) * packs());
     const float partial_bytes = blocks / static_cast<float>(packs()) * static_cast<float>(partials(nullptr).slot_bytes);
     return kLaunchUs + kSharesUs + kMergeUs + 2 * kPartialByteUs * partial_bytes +
@@ -114,7 +126,7 @@ float AttentionPlan::estimated_us() const {
 
 Partials AttentionPlan::partials(std::byte* workspace) const {
   return {.workspace = workspace,
-          .rows = ceil_div(packing_.tokens * problem_.heads, Partials::kBlock) * Partials::kBlock,
+          .rows = ceil_div(unit_tokens() * problem_.heads, Partials::kBlock) * Partials::kBlock,
           .width = static_cast<int>(std::bit_ceil<unsigned>(kHeadWidths[width_index_].values)),
           .slots_per_team = 2};
 }
@@ -122,7 +134,7 @@ Partials AttentionPlan::partials(std::byte* workspace) const {
 // The partial results of a block on every multiprocessor, and then the queue's counter.
 std::size_t AttentionPlan::workspace_bytes() const {
   const Partials own = partials(nullptr);
-  const Partials of_block{.rows = core::Packing::kRows, .width = own.width, .slots_per_team = own.slots_per_team};
+  const Partials of_block{.rows = ceil_div(unit_tokens(), packing_.tokens) * core::Packing::kRows, .width = own.width, .slots_per_team = own.slots_per_team};
   return of_block.bytes(processors_) + sizeof(unsigned);
 }
 
@@ -133,19 +145,18 @@ JobOrder AttentionPlan::order(std::byte* workspace) const {
   const std::int64_t stream_bytes = std::int64_t{keys} * (cache.keys.width + cache.values.width) * 2;
   const auto most_streams = static_cast<int>(std::clamp<std::int64_t>(kSectionBytes / stream_bytes, 1, streams));
 
-  const bool has_lengths = problem_.q_offsets || problem_.kv_offsets || problem_.kv_lengths || problem_.kv_starts;
   const int capacity = problem_.page_table.capacity;
-  const bool is_even = !has_lengths && (keys <= capacity / 2 || (!problem_.mask.causal && keys >= capacity));
+  const bool is_even = !has_lengths(problem_) && (keys <= capacity / 2 || (!problem_.mask.causal && keys >= capacity));
   auto* counter = reinterpret_cast<unsigned*>(workspace + workspace_bytes() - sizeof(unsigned));
   return {.job_tokens = core::Divisor(job_tokens()),
           .packs = core::Divisor(packs()),
           .section_streams = ceil_div(streams, ceil_div(streams, most_streams)),
-          .taken = is_even || most_jobs() <= processors_ ? nullptr : counter};
+          .taken = family_ == Family::kSliding || is_even || most_jobs() <= processors_ ? nullptr : counter};
 }
 
 core::Schedule AttentionPlan::schedule(bool splits_keys) const {
-  const int unit_rows = packing_.tokens * problem_.heads;
-  const int units_per_request = ceil_div(most_queries_, packing_.tokens);
+  const int unit_rows = unit_tokens() * problem_.heads;
+  const int units_per_request = ceil_div(most_queries_, unit_tokens());
   const int units = problem_.batch * units_per_request;
   const int teams = std::clamp(processors_ / packs(), 1, kMaxParts);
   const float box_us = kBoxKeys * key_us();
@@ -177,7 +188,7 @@ void AttentionPlan::encode_maps(AttentionParams& params) const {
   encode_rows(params.queries, problem_.q, cache.keys.width);
 
   const core::Results& results = problem_.results;
-  params.has_result_map = family_ == Family::kWindow && results.dtype != core::Dtype::kFloat32 &&
+  params.has_result_map = config_.stages_results && results.dtype != core::Dtype::kFloat32 &&
                           packing_.packs.value() == 1 && results.out.is_aligned(16) && is_mappable(results.out);
   if (params.has_result_map) encode_rows(params.results, results.out, cache.values.width);
 
@@ -205,8 +216,11 @@ AttentionParams AttentionPlan::params(const core::Launch& launch) const {
   params.packing = packing_;
   params.query_counts = query_counts_;
   encode_maps(params);
-  if (family_ != Family::kDecode) {
-    params.order = order(launch.workspace);
+  if (!splits_keys(family_)) {
+ params.order = order(launch.workspace);
+    params.most_tiles = sliding_tiles();
+    if (const char* x = getenv("X_KNOBS")) params.knobs = atoi(x);
+    if (params.knobs & 1024) params.trace = reinterpret_cast<long long*>(launch.workspace + (64 << 20));
     return params;
   }
   params.splits_keys = launch.splits == 0 ? is_worth_splitting() : launch.splits > 1;
@@ -216,6 +230,6 @@ AttentionParams AttentionPlan::params(const core::Launch& launch) const {
   return params;
 }
 
-int AttentionPlan::blocks() const { return family_ == Family::kDecode ? packs() : std::min(most_jobs(), processors_); }
+int AttentionPlan::blocks() const { if (const char* x = getenv("X_BLOCKS"); x && *x) return atoi(x); return splits_keys(family_) ? packs() : std::min(most_jobs(), processors_); }
 
 }  // namespace latentia::gpu

@@ -40,16 +40,21 @@ class AttentionPlan {
   // For any family.
   std::size_t workspace_bytes() const;
 
+  // The most that a step of the sliding family has.
+  int sliding_tiles() const;
+
   int width_index() const { return width_index_; }
   int blocks() const;  // along the grid's x
   AttentionParams params(const core::Launch& launch) const;
 
  private:
   int packs() const { return problem_.cache.heads * packing_.packs.value(); }
-  int job_tokens() const { return config_.warpgroups * packing_.tokens; }
+  int job_tokens() const { return (family_ == Family::kSliding ? 1 : config_.warpgroups) * packing_.tokens; }
+  int unit_tokens() const { return core::smaller(job_tokens(), most_queries_); }
   int most_jobs() const { return problem_.batch * packs() * core::ceil_div(most_queries_, job_tokens()); }
   int most_keys(int queries) const { return gpu::most_keys(problem_, queries, core::kBoxKeys); }
   bool is_worth_splitting() const;
+  float sliding_us() const;
   float overhead_us() const;
   float key_us() const;
   float slowdown() const;

@@ -25,7 +25,7 @@ class TileLoader {
   __device__ __forceinline__ TileLoader(const AttentionParams& params, const core::Job& job, int first_column)
       : params_(params), job_(job), first_box_(first_column / kBoxKeys) {
     const core::AttentionProblem& problem = params.problem;
-    if (!params.has_maps || lane_index() >= Traits::kTileBoxes) return;
+    if (!(params.has_maps || is_fp8()) || lane_index() >= Traits::kTileBoxes) return;
     const core::Range keys = keys_of(lane_index());
     is_mapped_ = keys.empty();  // from outside the map, which gives zeros
     if (is_mapped_ || !live_keys().covers(keys)) return;
@@ -34,7 +34,7 @@ class TileLoader {
   }
 
   __device__ __forceinline__ void prefetch() const {
-    if (!is_mapped_ || place_.page < 0) return;
+    if (is_fp8() || !is_mapped_ || place_.page < 0) return;
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab) {
       prefetch_box(maps().boxes, {slab * kSlabColumns, place_.row, job_.kv_head, place_.page}, policy());
@@ -43,6 +43,16 @@ class TileLoader {
 
   // Arrives on `loaded` once. It returns when the TMA copies are issued and the others are done.
   __device__ __forceinline__ void load(Tile& tile, cutlass::arch::ClusterTransactionBarrier& loaded) const {
+    if (is_fp8()) {
+      load_codes(tile);
+    } else {
+      load_values(tile, loaded);
+    }
+    if (lane_index() == 0) loaded.arrive();
+  }
+
+ private:
+  __device__ __forceinline__ void load_values(Tile& tile, cutlass::arch::ClusterTransactionBarrier& loaded) const {
     const unsigned mapped = __ballot_sync(kAllLanes, is_mapped_);
     const KeyPlace first = place_in_lane(place_, 0);
     const bool follows = place_.page == first.page && place_.row == first.row + lane_index() * kBoxKeys;
@@ -58,11 +68,43 @@ class TileLoader {
       }
     }
     __syncwarp();
-    if (mapped != kEveryBox) copy_boxes(tile, kEveryBox & ~mapped);
-    if (lane_index() == 0) loaded.arrive();
+    if (mapped == kEveryBox) return;
+    copy_boxes(tile, kEveryBox & ~mapped);
+    await_copies();
+    publish();
   }
 
- private:
+  __device__ __forceinline__ void load_codes(Tile& tile) const {
+    const core::HeadPages& pages = kIsValues ? params_.problem.cache.values : params_.problem.cache.keys;
+    const unsigned whole = __ballot_sync(kAllLanes, is_mapped_ && place_.page >= 0);
+    const unsigned lane = late_thread_index() % kWarpSize;
+    const void* firsts = pages.at(place_, job_.kv_head);
+    const std::int64_t own_offset = lane / kSlabChunks * pages.rows.token_stride + lane % kSlabChunks * kChunkValues;
+#pragma unroll 2
+    for (int box = 0; box < Traits::kTileBoxes; ++box) {
+      const auto* from = static_cast<const std::byte*>(pointer_in_lane(firsts, box)) + own_offset;
+      if ((whole >> box & 1) == 0) continue;
+#pragma unroll
+      for (int row = 0; row < kBoxKeys; row += kRowsAtOnce, from += kRowsAtOnce * pages.rows.token_stride) {
+#pragma unroll
+        for (int slab = 0; slab < kSlabs; ++slab) {
+          cutlass::arch::cp_async_zfill<sizeof(uint2)>(
+              &tile[slab].chunk(box * kBoxKeys + row + lane / kSlabChunks, lane % kSlabChunks), from + slab * kSlabColumns,
+              slab * kSlabColumns + lane % kSlabChunks * kChunkValues < pages.width);
+        }
+      }
+    }
+    copy_boxes(tile, kEveryBox & ~whole);
+    await_copies();
+    widen(tile, lane);
+    publish();
+  }
+
+  __device__ __forceinline__ static void publish() {
+    cutlass::arch::fence_view_async_shared();
+    __syncwarp();
+  }
+
   __device__ __forceinline__ const PageMaps& maps() const { return params_.maps[kIsValues]; }
   __device__ __forceinline__ std::uint64_t policy() const { return l2_policy(params_.reads_once); }
   __device__ __forceinline__ bool is_fp8() const { return Traits::kHasEveryOption && params_.problem.cache.is_fp8; }
@@ -114,27 +156,26 @@ class TileLoader {
         }
       }
     }
-    await_copies();
-    if (is_fp8()) widen(tile, lane);
-    cutlass::arch::fence_view_async_shared();
-    __syncwarp();
   }
 
   // Each lane takes the chunks that it copied.
   __device__ __forceinline__ static void widen(Tile& tile, unsigned lane) {
     constexpr int kChunksAtOnce = kBoxKeys / kRowsAtOnce;
-#pragma unroll 1
-    for (auto& slab : tile) {
-#pragma unroll 1
-      for (int row = lane / kSlabChunks; row < Traits::kTileKeys; row += kBoxKeys) {
-        const auto chunk = [&](int i) -> uint4& { return slab.chunk(row + i * kRowsAtOnce, lane % kSlabChunks); };
-        uint2 codes[kChunksAtOnce];
+    constexpr int kBoxes = kSlabs * Traits::kTileBoxes;
+    auto* boxes = reinterpret_cast<Slab<kBoxKeys>*>(&tile);
+    const auto chunk = [&](int box, int i) -> uint4& {
+      return boxes[box].chunk(lane / kSlabChunks + i * kRowsAtOnce, lane % kSlabChunks);
+    };
+    uint2 codes[kChunksAtOnce];
 #pragma unroll
-        for (int i = 0; i < kChunksAtOnce; ++i) codes[i] = {chunk(i).x, chunk(i).y};
+    for (int i = 0; i < kChunksAtOnce; ++i) codes[i] = reinterpret_cast<const uint2&>(chunk(0, i));
+#pragma unroll 2
+    for (int box = 0; box < kBoxes; ++box) {
 #pragma unroll
-        for (int i = 0; i < kChunksAtOnce; ++i) {
-          chunk(i) = {widened<0>(codes[i].x), widened<1>(codes[i].x), widened<0>(codes[i].y), widened<1>(codes[i].y)};
-        }
+      for (int i = 0; i < kChunksAtOnce; ++i) {
+        const uint2 own = codes[i];
+        if (box + 1 < kBoxes) codes[i] = reinterpret_cast<const uint2&>(chunk(box + 1, i));
+        chunk(box, i) = {widened<0>(own.x), widened<1>(own.x), widened<0>(own.y), widened<1>(own.y)};
       }
     }
   }

@@ -1,10 +1,30 @@
 // What happens to a tile of scores besides the softmax: the logit changes, the mask and dropout.
 #pragma once
 
+#include "cuda/attention/tanh.cuh"
 #include "cuda/attention/traits.cuh"
 #include "cuda/tile/elements.cuh"
 
 namespace latentia::gpu {
+
+// `first` is the place in a row of the thread's first score of the box.
+template <class Scores>
+__device__ __forceinline__ void hide_in_box(Scores& scores, int first, auto is_hidden) {
+#pragma unroll
+  for (int k = first; k < first + RowsOnM<core::kBoxKeys>::kPerRow; ++k) {
+#pragma unroll
+    for (int i = 0; i < Scores::kRows; ++i) {
+      if (is_hidden(i, Scores::column_offset(k))) scores.at(i, k) = -core::kInf;
+    }
+  }
+}
+
+// What the changes need from global memory. A thread reads it once a job.
+struct RowChanges {
+  float scale;
+  float slopes[2];
+  int own_keys[2];
+};
 
 template <class Traits>
 class TileLogits {
@@ -15,20 +35,35 @@ class TileLogits {
   __device__ __forceinline__ TileLogits(const AttentionParams& params, const core::Job& job, int first_column)
       : params_(params), problem_(params.problem), job_(job), first_column_(first_column) {}
 
-  // Turns raw scores into logits, in natural-log units.
-  __device__ __forceinline__ void change(Scores& scores) const {
+  __device__ __forceinline__ RowChanges row_changes() const {
+    RowChanges rows{.scale = problem_.scale * problem_.cache.keys.scale.at(job_.request_index, job_.kv_head)};
+#pragma unroll
+    for (int i = 0; i < Scores::kRows; ++i) {
+      rows.slopes[i] = problem_.changes.alibi_slopes.at(job_.request_index, row(i).head);
+      rows.own_keys[i] = problem_.mask.own_key(job_.request.sequence, row(i).query);
+    }
+    return rows;
+  }
+
+  // Applies the changes to raw scores, and gives the positive factor that still turns them into natural-log logits.
+  __device__ __forceinline__ float change(Scores& scores, const RowChanges& rows) const {
     const core::LogitChanges& changes = problem_.changes;
-    const float scale = problem_.scale * problem_.cache.keys.scale.at(job_.request_index, job_.kv_head);
+    float scale = rows.scale;
+    if (changes.softcap > 0) {
+      take_tanh(scores.values, scale * core::reciprocal(changes.softcap));
+      scale = changes.softcap;
+    }
+    if (!changes.alibi_slopes.data && !changes.bias.data && __all_sync(kAllLanes, scale > 0 && scale < 0x1p100F)) return scale;
 #pragma unroll
     for (float& score : scores.values) score *= scale;
-    if (changes.softcap > 0) {
-#pragma unroll
-      for (float& logit : scores.values) logit = changes.capped(logit);
+    if (changes.alibi_slopes.data) add_slopes(scores, rows);
+    if (!changes.bias.data) return 1;
+    if (changes.bias_dtype == core::Dtype::kFloat32) {
+      add_bias<float>(scores);
+    } else {
+      add_bias<typename Traits::Element>(scores);
     }
-    if (changes.alibi_slopes.data) add_slopes(scores);
-    if (!changes.bias.data) return;
-    if (changes.bias_dtype == core::Dtype::kFloat32) return add_bias<float>(scores);
-    add_bias<typename Traits::Element>(scores);
+    return 1;
   }
 
   // Hidden keys lie at a tile's ends, so each end is masked only as far in as some row of the warp needs.
@@ -92,24 +127,18 @@ class TileLogits {
             {window.begin - origin, window.end - origin}};
   }
 
-  __device__ __forceinline__ static void hide_in_box(Scores& scores, int first, auto is_hidden) {
-#pragma unroll
-    for (int k = first; k < first + kPerBox; ++k) {
-#pragma unroll
-      for (int i = 0; i < Scores::kRows; ++i) {
-        if (is_hidden(i, Scores::column_offset(k))) scores.at(i, k) = -core::kInf;
-      }
-    }
-  }
-
-  __device__ __forceinline__ void add_slopes(Scores& logits) const {
+  __device__ __forceinline__ void add_slopes(Scores& logits, const RowChanges& rows) const {
 #pragma unroll
     for (int i = 0; i < Scores::kRows; ++i) {
-      const float slope = problem_.changes.alibi_slopes.at(job_.request_index, row(i).head);
-      const int own = problem_.mask.own_key(job_.request.sequence, row(i).query);
 #pragma unroll
-      for (int k = 0; k < Scores::kPerRow; ++k) {
-        logits.at(i, k) = core::LogitChanges::sloped(logits.at(i, k), slope, own, key(k));
+      for (int first = 0; first < Scores::kPerRow; first += kPerBox) {
+        // Conversions share the exponentials' unit, so a box has only one.
+        const auto distance = static_cast<float>(rows.own_keys[i] - key(first));
+#pragma unroll
+        for (int k = 0; k < kPerBox; ++k) {
+          float& logit = logits.at(i, first + k);
+          logit = fmaf(-rows.slopes[i], fabsf(distance - Scores::column_offset(k)), logit);
+        }
       }
     }
   }

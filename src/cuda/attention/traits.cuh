@@ -16,7 +16,8 @@ struct AttentionTraits {
   static constexpr int kTileKeys = kConfig.tile_keys;
   static constexpr int kTileBoxes = kTileKeys / core::kBoxKeys;
   static constexpr bool kHasShortJobs = kFamily == Family::kWindow;
-  static constexpr bool kSplitsKeys = kFamily == Family::kDecode;
+  static constexpr bool kSlides = kFamily == Family::kSliding;
+  static constexpr bool kSplitsKeys = splits_keys(kFamily);
   static constexpr bool kHasEveryOption = kFamily == Family::kGeneral || kFamily == Family::kDecode;
   static constexpr bool kHasSinkTokens = core::has_sink_tokens(kMode);
   static constexpr bool kHasSinkLogits = core::has_sink_logits(kMode);
@@ -25,6 +26,7 @@ struct AttentionTraits {
   using Sums = RowsOnM<kWidths.values>;
   using Weights = uint4[kTileKeys / kStepDepth];
   using Queries = Slab<core::Packing::kRows>[core::ceil_div(kWidths.keys, kSlabColumns)];
+  using Results = Slab<core::Packing::kRows>[core::ceil_div(kWidths.values, kSlabColumns)];
   using Keys = Slab<kTileKeys>[core::ceil_div(kWidths.keys, kSlabColumns)];
   using Values = Slab<kTileKeys>[core::ceil_div(kWidths.values, kSlabColumns)];
 
