@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 
 #include "core/arrays.h"
 #include "core/divisor.h"
@@ -42,6 +43,7 @@ struct Expansion {
   int capacity = 0;
   bool is_ring = false;
   bool restarts = false;
+  bool is_gathered = false;  // the rows are read from a copy, which has them in the order of the tokens
 
   // Negative if the length is out of range.
   LATENTIA_HD int end(int group) const {
@@ -85,9 +87,22 @@ struct Route {
   int batch = 0;
 
   LATENTIA_HD Passage passage(int token) const {
+    if (!expansion.held) return passage_of_query(token);
+    Passage found = token < tokens ? expanded({q_len.quotient(token), q_len.remainder(token)}) : Passage{};
+    if (expansion.is_gathered) found.from = {0, token};
+    return found;
+  }
+
+  // Of an expansion's token, for a gather. It is negative if there is nothing to read.
+  LATENTIA_HD std::int64_t slot(int token) const {
+    const Passage found = expanded({q_len.quotient(token), q_len.remainder(token)});
+    return found.reads() ? std::int64_t{found.from.request} * expansion.page_size.value() + found.from.token : -1;
+  }
+
+  // The same, where the route is known not to be an expansion's.
+  LATENTIA_HD Passage passage_of_query(int token) const {
     if (token >= tokens) return {};
     const Query query{q_len.quotient(token), q_len.remainder(token)};
-    if (expansion.held) return expanded(query);
     if (!kv_lengths) return {Passage::Kind::kLive, query, query};
     if (q_offsets && !Range{q_offsets.saturated(0), q_offsets.saturated(batch)}.contains(token)) return {};
     const int request = q_offsets ? request_with(token, q_offsets, batch) : query.request;
@@ -107,6 +122,16 @@ struct Route {
 
 LATENTIA_HD std::byte* row_at(const Rows& rows, Query query, int head) {
   return rows.at(query.request, query.token, head);
+}
+
+// The rows of a batch as those of one request, if its tokens are evenly spaced.
+inline std::optional<Rows> as_one_request(Rows rows, int requests, int q_len) {
+  if (requests > 1) {
+    if (q_len == 1) rows.token_stride = rows.request_stride;
+    if (rows.request_stride != rows.token_stride * q_len) return std::nullopt;
+  }
+  rows.request_stride = 0;
+  return rows;
 }
 
 // Normalised results over other keys, which are merged with a step's own. They have the results' dtype.
@@ -173,6 +198,7 @@ class DualPathSteps {
 
   virtual void divide(const KeyDivision& division, const Launch& launch) const = 0;
   virtual void join(const RowJoin& join, const Launch& launch) const = 0;
+  virtual void list_slots(const Route& route, std::int64_t* slots, const Launch& launch) const = 0;
   // `follows_wait` says that the stream has just been made to wait for another.
   virtual void project(const Projection& projection, const Launch& launch, bool follows_wait) const = 0;
   virtual void merge(const PartMerge& merge, const Launch& launch, bool follows_wait) const = 0;

@@ -56,8 +56,9 @@ struct KeyDivision {
   bool causal = true;
   ExpandedRanges expanded;
   int shared_prefix = 0;  // positive only with one group, and never with the newest positions
+  bool has_shared_path = false;  // otherwise the shared positions stay each request's own
   int chunks = 1;
-  int parts_per_ring = 1;  // its heads, where each is a page and a request of its own
+  bool follows_absorption = false;  // which it need not wait for
 
   KeyRuns own;     // for each request
   KeyRuns shared;  // one
@@ -70,7 +71,7 @@ struct KeyDivision {
   // All of `lanes` call it together. `least` gives each of them the least of their values.
   LATENTIA_HD void divide(int group, int lane, int lanes, auto least) const {
     if (!expanded.is_newest) return divide_prefix(group, lane, lanes, least);
-    divide_newest(group, lane, lanes);
+    if (lane == 0) divide_newest(group);
   }
 
  private:
@@ -86,17 +87,14 @@ struct KeyDivision {
     part_pages[2 * part] = part_pages[2 * part + 1] = group;
   }
 
-  LATENTIA_HD void divide_newest(int request, int lane, int lanes) const {
+  LATENTIA_HD void divide_newest(int request) const {
     const Sequence all = sequence(request);
     const Range wanted{larger(all.keys.end - expanded.length, 0), all.keys.end};
     const Range held = expanded.held[request];
     const bool is_missing = is_live(all) && !held.covers(wanted);
     const int first_row = wanted.begin % expanded.capacity;
     const Range rows = is_live(all) && !is_missing ? Range{first_row, first_row + wanted.size()} : Range{};
-    for (int part = request * parts_per_ring + lane; part < (request + 1) * parts_per_ring; part += lanes) {
-      set_part(part, part, rows);
-    }
-    if (lane != 0) return;
+    set_part(request, request, rows);
     own.set(request, {0, is_missing ? kInvalidLength : is_live(all) ? wanted.begin : kv_lengths.saturated(request)});
     faults[request] = {is_missing ? DivisionFault::Kind::kNotHeld : DivisionFault::Kind::kNone, request, wanted, held};
   }
@@ -141,7 +139,7 @@ struct KeyDivision {
     const int prefix = larger(usable, shared_prefix);
     const auto is_short = [prefix](Sequence all) { return is_live(all) && all.keys.end < prefix; };
 
-    int common = prefix;
+    int common = has_shared_path ? prefix : usable;
     int first_short = batch;
     for (int request = members.begin + lane; request < members.end; request += lanes) {
       const Sequence all = sequence(request);

@@ -172,6 +172,10 @@ class CpuSteps final : public core::DualPathSteps {
     }
   }
 
+  void list_slots(const core::Route& route, std::int64_t* slots, const core::Launch& /*launch*/) const override {
+    for (int token = 0; token < route.tokens; ++token) slots[token] = route.slot(token);
+  }
+
   void project(const core::Projection& projection, const core::Launch& launch, bool /*follows_wait*/) const override {
     constexpr std::int64_t kMultiplyAddsPerThread = 1 << 20;
     const core::HeadWeights& weights = projection.weights;

@@ -13,6 +13,8 @@ from storage import FP8, FP8_584, INT8
 import latentia as lt
 from latentia import reference
 
+PACKED = {"splits": 2}  # a GPU would otherwise find these prefixes too short for a path of their own
+
 
 @pytest.fixture
 def automatic(memory):
@@ -30,10 +32,10 @@ def test_the_reference_is_attention_over_expanded_keys():
 
 
 @pytest.mark.parametrize("prefix", [None, 0, 1, 100, 128, 200])
-@pytest.mark.parametrize("shared_prefix", [0, 200])
-def test_every_division_of_a_prefix(automatic, prefix, shared_prefix):
+@pytest.mark.parametrize("sharing", [{}, {"shared_prefix": 200}, {"shared_prefix": 200, **PACKED}], ids=id_of)
+def test_every_division_of_a_prefix(automatic, prefix, sharing):
     """One request has no suffix, and one is padding."""
-    check(automatic, dual_case((200, 201, 0, 330), prefix=200), prefix=prefix, shared_prefix=shared_prefix)
+    check(automatic, dual_case((200, 201, 0, 330), prefix=200), prefix=prefix, **sharing)
 
 
 @pytest.mark.parametrize("newest", [0, 1, 3, 8, 100, 256, 300])
@@ -48,7 +50,7 @@ def test_every_division_of_the_newest(automatic, newest, causal):
     "division", [{"prefix": 70}, {"prefix": 68, "shared_prefix": 70}, {"shared_prefix": 70}], ids=id_of
 )
 def test_queries_inside_the_prefix(automatic, division, causal):
-    check(automatic, dual_case((150, 72, 70), tokens=6, prefix=70, causal=causal), **division)
+    check(automatic, dual_case((150, 72, 70), tokens=6, prefix=70, causal=causal), **division, **PACKED)
 
 
 @pytest.mark.sanitizer
@@ -92,19 +94,35 @@ def test_any_width_on_the_cpu(automatic, dtype, as_linear):
 
 
 @pytest.mark.sanitizer
-@pytest.mark.parametrize(("dtype", "as_linear"), [(BF16, False), (FP16, True)])
-def test_large_projection_tiles(gpu_memory, dtype, as_linear):
+@pytest.mark.parametrize(("dtype", "as_linear", "out_dtype"), [(BF16, False, None), (FP16, True, None), (BF16, True, FP32)])
+def test_large_projection_tiles(gpu_memory, dtype, as_linear, out_dtype):
     case = dual_case((90, 75), heads=52, tokens=70, dtype=dtype, sinks=True)
-    check(Target(None, gpu_memory), case, newest=70, as_linear=as_linear)
+    check(Target(None, gpu_memory), case, newest=70, as_linear=as_linear, out_dtype=out_dtype)
+
+
+@pytest.mark.sanitizer
+@pytest.mark.parametrize(("tokens", "heads"), [(20, 3), (40, 50), (70, 25), (100, 2), (400, 2)])
+def test_streams_of_a_prefix(gpu_memory, tokens, heads):
+    """A block has one warpgroup or two, and a team one block, a cluster, three, or fewer than the tokens need."""
+    case = dual_case((1500,) * 3, heads=heads, tokens=tokens, prefix=1000, widths=(256, 32, 64, 64))
+    check(Target(None, gpu_memory), case, prefix=1000, spare=30)
+
+
+@pytest.mark.sanitizer
+@pytest.mark.parametrize(("tokens", "heads", "dtype"), [(5, 100, BF16), (70, 8, FP16), (140, 4, BF16)])
+def test_streams_of_rings(gpu_memory, tokens, heads, dtype):
+    """The rings wrap at many places, and with 100 heads a block has more jobs than it keeps."""
+    case = dual_case(tuple(range(40, 640, 50)), heads=heads, tokens=tokens, widths=(256, 32, 64, 64), dtype=dtype)
+    check(Target(None, gpu_memory), case, newest=290, spare=30)
 
 
 def test_a_long_prefix_in_chunks(gpu_memory):
     case = dual_case((4200,) * 3, heads=2, tokens=40, prefix=4100)
-    check(Target(None, gpu_memory), case, prefix=3000, shared_prefix=4100)
+    check(Target(None, gpu_memory), case, prefix=3000, shared_prefix=4100, **PACKED)
 
 
 def test_a_first_request_that_is_padding(automatic):
-    check(automatic, dual_case((0, 150, 100), prefix=90), prefix=30, shared_prefix=90)
+    check(automatic, dual_case((0, 150, 100), prefix=90), prefix=30, shared_prefix=90, **PACKED)
 
 
 def test_sinks_left_out_of_the_lse(automatic):
@@ -211,7 +229,7 @@ def test_mla_with_a_shared_prefix(target, tokens):
 
 def test_mla_reads_a_shared_prefix_from_the_first_request(automatic):
     case = with_prefix(random_case((200, 140), heads=8), 128)
-    call = automatic.call(case, shared_prefix=128)
+    call = automatic.call(case, shared_prefix=128, **PACKED)
     call["page_table"][1, :2] = -1
     case.expected.check(*call.run())
 
@@ -221,8 +239,8 @@ def test_mla_reads_a_shared_prefix_from_the_first_request(automatic):
 )
 def test_a_shared_prefix_changes_no_mask(automatic, options):
     case = with_prefix(random_case((200, 140), heads=8, tokens=2, **options), 128)
-    automatic.check(case, shared_prefix=128)
-    automatic.check(case, shared_prefix=128, layout="padded")
+    automatic.check(case, shared_prefix=128, **PACKED)
+    automatic.check(case, shared_prefix=128, layout="padded", **PACKED)
 
 
 def test_under_torch_compile(memory):
@@ -243,7 +261,7 @@ def test_under_torch_compile(memory):
 def test_a_shared_prefix_in_a_quantised_cache(automatic, storage, e4m3):
     case = with_prefix(random_quantised(storage, (200, 140), heads=8, e4m3=e4m3), 128)
     try:
-        call = QuantisedCall(automatic, case, shared_prefix=128)
+        call = QuantisedCall(automatic, case, shared_prefix=128, **PACKED)
     except NotImplementedError as refusal:
         if not automatic.memory.on_gpu:
             raise
@@ -251,17 +269,24 @@ def test_a_shared_prefix_in_a_quantised_cache(automatic, storage, e4m3):
     case.expected.check(*call.run())
 
 
-def test_a_quantised_cache_stays_latent(automatic):
-    case = dual_case((200, 140), prefix=128, garbage=0)
-    call = DualCall(automatic, case, shared_prefix=128)
+@pytest.mark.sanitizer
+@pytest.mark.parametrize("cache_format", ["fp8", "fp8_656", "int8"])
+def test_a_quantised_cache_is_expanded_as_it_decodes(automatic, cache_format):
+    case = dual_case((200, 140), tokens=2, prefix=128, garbage=0)
+    call = DualCall(automatic, case)
     memory, (pages, page_size, _) = call.memory, case.pool.shape
-    cache, slots = (
-        lt.LatentCache.empty(pages, page_size, "fp8", like=call["q"]),
-        memory.put(np.arange(pages * page_size)),
-    )
+    cache = lt.LatentCache.empty(pages, page_size, cache_format, like=call["q"])
+    slots = memory.put(np.arange(pages * page_size))
     cache.append(*map(memory.put, case.split(case.pool.reshape(-1, 576))), slots)
     decoded = (rows.reshape(pages, page_size, -1) for rows in memory.get_all(cache.gather(slots)))
     arguments = *case.split(case.q), case.w_k, case.w_v, *decoded, case.page_table, case.kv_lengths
-    reference.expect_dual_path_mla(*arguments, **case.options).check(*call.run(cache=cache, workspace=None))
-    with pytest.raises(NotImplementedError, match="cache has format fp8"):
-        lt.ExpandedCache.of_prefix(cache, call["page_table"][0], 128, call["w_k"], call["w_v"])
+    expected = reference.expect_dual_path_mla(*arguments, **case.options)
+    table, weights = call["page_table"], (call["w_k"], call["w_v"])
+    for division in (
+        {"shared_prefix": 128, **PACKED},
+        {"expanded": lt.ExpandedCache.of_prefix(cache, table[0], 100, *weights)},
+        {"expanded": lt.ExpandedCache.of_newest(cache, table, call["kv_lengths"], 150, *weights)},
+    ):
+        expected.check(*call.run(cache=cache, workspace=None, **division))
+    with pytest.raises(NotImplementedError, match=f"w_k has dtype float16; .* {cache_format} it must be bfloat16"):
+        lt.ExpandedCache.of_prefix(cache, table[0], 100, *(memory.put(w.astype(FP16)) for w in (case.w_k, case.w_v)))

@@ -147,7 +147,7 @@ def test_the_helpers_check_their_sizes(memory):
 
 def test_mla_checks_its_shared_prefix(memory):
     case = with_prefix(random_case((100, 120), heads=8), 64)
-    call = Target(None, memory).call(case, shared_prefix=64)
+    call = Target(None, memory).call(case, shared_prefix=64, splits=1)
     assert_refused(call, "shared_prefix is 100000", shared_prefix=100000)
     call["kv_lengths"][1] = 10
     if memory.checks_values:

@@ -89,9 +89,9 @@ class HeadProjector {
                       static_cast<int>(blockIdx.x / across % down * kTile.tokens),
                       static_cast<int>(blockIdx.x % across * kTile.outputs)};
     const int slices = core::ceil_div(projection.weights.inputs, kSlice);
-    let_next_kernel_start();
     if (place.first_token == 0) prefetch_weights(projection.weights, place, slices);
     wait_for_previous_kernel();
+    let_next_kernel_start();  // after the wait, which divide_keys_kernel relies on
 
     const core::Passage passage = threadIdx.x < kTile.tokens ? find_rows(projection, place) : core::Passage{};
     __syncthreads();
@@ -257,10 +257,10 @@ class HeadProjector {
         for (int part = 0; part < projection.others.count; ++part) {
 #pragma unroll
           for (int i = 0; i < kRows; ++i) {
-            // An empty part may hold anything.
-            const std::byte* row = parts_[first + i * kDown] + part * projection.others.out_stride;
-            const auto other = load_floats<kVector>(row, output, dtype);
+            // An empty part may hold anything, and the first is read in its place to save a trip to memory.
             const float factor = factors_[first + i * kDown][1 + part];
+            const std::byte* row = parts_[first + i * kDown] + (factor == 0 ? 0 : part) * projection.others.out_stride;
+            const auto other = load_floats<kVector>(row, output, dtype);
 #pragma unroll
             for (int k = 0; k < kVector; ++k) {
               sums[i].values[k] = fmaf(factor == 0 ? 0 : other.values[k], factor, sums[i].values[k]);

@@ -1,4 +1,4 @@
-// The small kernels round a call's paths. Each waits for the kernel before it at once, so waits chain through them.
+// The small kernels round a call's paths. Each waits for the kernel before it, so waits chain through them.
 #include <cstdint>
 
 #include "cuda/dual/steps.h"
@@ -12,7 +12,8 @@ namespace {
 constexpr int kThreads = 256;
 constexpr int kWarps = kThreads / kWarpSize;
 
-// A block takes a group.
+// A block takes a group. A projection lets it start only once the call's inputs are complete. It then runs beside that,
+// and lets later kernels start only once the division is written, so the expanded path has nothing to wait for.
 __global__ void __launch_bounds__(kThreads) divide_keys_kernel(const __grid_constant__ core::KeyDivision division) {
   __shared__ int of_warps[kWarps];
   const auto least = [&](int value) {
@@ -25,9 +26,15 @@ __global__ void __launch_bounds__(kThreads) divide_keys_kernel(const __grid_cons
     for (const int other : of_warps) value = min(value, other);
     return value;
   };
+  if (!division.follows_absorption) {
+    let_next_kernel_start();
+    wait_for_previous_kernel();
+  }
+  division.divide(blockIdx.x, threadIdx.x, kThreads, least);
+  __threadfence();
+  __syncthreads();
   let_next_kernel_start();
   wait_for_previous_kernel();
-  division.divide(blockIdx.x, threadIdx.x, kThreads, least);
 }
 
 // A block takes a token, and its threads the chunks of all its heads.
@@ -52,6 +59,18 @@ __global__ void __launch_bounds__(kThreads) join_rows_kernel(const __grid_consta
       *reinterpret_cast<uint4*>(row_at(join.to, passage.to, head) + copy * join.copy_stride + offset) = chunk;
     }
   }
+}
+
+struct SlotList {
+  core::Route route;
+  std::int64_t* slots;
+};
+
+__global__ void __launch_bounds__(kThreads) list_slots_kernel(const __grid_constant__ SlotList list) {
+  let_next_kernel_start();
+  wait_for_previous_kernel();
+  const int token = blockIdx.x * kThreads + threadIdx.x;
+  if (token < list.route.tokens) list.slots[token] = list.route.slot(token);
 }
 
 // A warp takes a row. A lane writes only what it has read, and the LSE once every lane has read it.
@@ -94,6 +113,11 @@ void join_rows(const core::RowJoin& join, const core::Launch& launch) {
   const int chunks = join.heads * ((join.left_bytes + join.right_bytes) / static_cast<int>(sizeof(uint4)));
   const dim3 blocks(join.route.tokens, core::clamped(core::ceil_div(chunks, 2 * kThreads), 1, 8));
   gpu::launch(join_rows_kernel, grid_of(blocks, launch), launch.stream, join);
+}
+
+void list_route_slots(const core::Route& route, std::int64_t* slots, const core::Launch& launch) {
+  gpu::launch(list_slots_kernel, grid_of(core::ceil_div(route.tokens, kThreads), launch), launch.stream,
+              SlotList{route, slots});
 }
 
 void merge_part(const core::PartMerge& merge, const core::Launch& launch, bool may_start_early) {

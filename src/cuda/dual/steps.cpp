@@ -71,9 +71,14 @@ class GpuSteps final : public core::DualPathSteps {
     join_rows(join, launch);
   }
 
+  void list_slots(const core::Route& route, std::int64_t* slots, const core::Launch& launch) const override {
+    const DeviceScope scope(launch.device.index);
+    list_route_slots(route, slots, launch);
+  }
+
   void project(const core::Projection& projection, const core::Launch& launch, bool follows_wait) const override {
     const DeviceScope scope(launch.device.index);
-    project_heads(projection, launch, !follows_wait);
+    if (!project_heads_on_hopper(projection, launch, !follows_wait)) project_heads(projection, launch, !follows_wait);
   }
 
   void merge(const core::PartMerge& merge, const core::Launch& launch, bool follows_wait) const override {

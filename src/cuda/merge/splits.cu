@@ -213,6 +213,7 @@ __global__ void __maxnreg__(88) merge_splits_early_kernel(const __grid_constant_
 }  // namespace
 
 void merge_splits(const SplitMerge& merge, void* stream) {
+  if (MergeHolder::takes(merge)) return;
   int index = 0;
   check(cudaGetDevice(&index), "reading the current device");
   const int threads = merge.fits_beside_main ? kMinThreads : kMaxThreads;

@@ -2,13 +2,14 @@
 
 #include <algorithm>
 #include <cstdint>
-#include <memory>
 #include <vector>
 
 #include "runtime/call.h"
+#include "runtime/dual/scratch.h"
 #include "runtime/errors.h"
 #ifdef LATENTIA_WITH_CUDA
-#include "cuda/device.h"
+#include "cuda/dual/steps.h"
+#include <cstdlib>
 #endif
 
 namespace latentia::runtime {
@@ -70,11 +71,13 @@ void read_runs(auto& problem, const core::KeyRuns& runs) {
   problem.kv_lengths = {runs.ends};
 }
 
+// A GPU's copy engine takes no negative stride.
+bool is_mappable(const core::Rows& rows) { return std::min({rows.request_stride, rows.token_stride, rows.head_stride}) >= 0; }
+
 // Models keep a query's rotary values after its others, and then nothing has to be copied.
 bool rope_adjoins(const core::MlaProblem& whole, const PathShape& shape) {
   const core::Rows& q = whole.q_latent;
   const core::Rows& rope = whole.q_rope;
-  if (q.request_stride < 0 || q.token_stride < 0 || q.head_stride < 0) return false;
   return shape.rope_dim == 0 || (core::address_of(rope.data) ==
                                      core::address_of(q.data) + std::int64_t{shape.key_dim} * size_of(shape.dtype) &&
                                  rope.request_stride == q.request_stride && rope.token_stride == q.token_stride &&
@@ -103,8 +106,10 @@ void raise(const core::DivisionFault& fault, const Paths& paths) {
 // Everything that a call may launch, in order. The shape says which of them it does.
 struct DividedCall::Steps {
   core::KeyDivision division;
+  bool divides = false;
   std::optional<core::RowJoin> join;
   core::AttentionProblem expanded;
+  core::ExpandedAttention streamed;  // in its place
   core::Projection absorption;
   core::MlaProblem shared;
   core::MlaProblem own;
@@ -113,7 +118,7 @@ struct DividedCall::Steps {
   std::byte* kernel_workspaces = nullptr;
   std::size_t bytes = 0;  // before those
 
-  void set_division(const Paths& paths, int chunks, int most_parts, Carver& memory) {
+  void set_division(const Paths& paths, bool packs, int chunks, int most_parts, Carver& memory) {
     const core::MlaProblem& whole = paths.whole;
     division = {.kv_lengths = whole.kv_lengths,
                 .q_offsets = whole.q_offsets,
@@ -124,15 +129,17 @@ struct DividedCall::Steps {
                 .causal = whole.mask.causal,
                 .expanded = paths.shape.expanded > 0 ? paths.expanded.ranges : core::ExpandedRanges{},
                 .shared_prefix = paths.shape.shared_prefix,
+.has_shared_path = packs,
                 .chunks = chunks,
-                .parts_per_ring = paths.shape.is_by_head ? whole.heads : 1,
+                .follows_absorption = paths.weights.has_value(),
                 .own = memory.runs(whole.batch),
                 .shared = memory.runs(1),
                 .parts = memory.runs(most_parts),
                 .part_pages = memory.take<int>(std::size_t{2} * most_parts),
                 .part_offsets = memory.take<int>(std::size_t{1} + most_parts),
                 .faults = memory.take<core::DivisionFault>(paths.shape.groups)};
-    read_runs(own, division.own);
+    divides = packs || paths.weights;  // beside the absorption its checks cost nothing
+    if (divides) read_runs(own, division.own);
     // The own path ends before the newest positions, so each query sees that many keys past the one it would sit on.
     if (division.expanded.is_newest && whole.mask.causal) own.mask = {.causal = false, .right = paths.shape.expanded};
   }
@@ -157,11 +164,11 @@ struct DividedCall::Steps {
   }
 
   // All the query tokens are those of one request, which has the first request's pages.
-  void set_shared(const Paths& paths, Carver& memory) {
+  void set_shared(const Paths& paths, bool packs, Carver& memory) {
     const core::MlaProblem& whole = paths.whole;
     const core::Results merged = own.results;
-    own.results = {.out = merged.out, .lse = merged.lse, .dtype = merged.dtype};
     shared = own;
+    if (packs) own.results = {.out = merged.out, .lse = merged.lse, .dtype = merged.dtype};
     shared.q_latent = as_one_request(own.q_latent, whole).value_or(core::Rows{});
     shared.q_rope = as_one_request(own.q_rope, whole).value_or(core::Rows{});
     shared.q_offsets = {};
@@ -178,9 +185,10 @@ struct DividedCall::Steps {
              .width = whole.cache.value_width()};
   }
 
-  void set_expanded(const Paths& paths, int chunks, int most_chunks, Carver& memory) {
+  void set_expanded(const Paths& paths, const Shares& shares, int most_chunks, Carver& memory) {
     const core::MlaProblem& whole = paths.whole;
     const PathShape& shape = paths.shape;
+    const int chunks = division.chunks;
     expanded = expanded_problem(shape, chunks);
     expanded.cache = paths.expanded.cache;
     expanded.page_size = core::Divisor(expanded.cache.page_size);
@@ -188,16 +196,22 @@ struct DividedCall::Steps {
     expanded.scale = whole.scale;
     read_runs(expanded, division.parts);
     expanded.results = memory.results(shape.value_dim, whole.results.dtype, most_chunks);
-    output.others = other_parts(own.results.lse, expanded.results, chunks, whole.tokens);
+    output.others = other_parts(own.results.lse, expanded.results, shares.chunks, whole.tokens);
 
     // Groups are packed requests, so each chunk of theirs needs its own copy of the queries.
-    const bool has_groups = !shape.is_newest && shape.groups > 1;
+    const bool is_packed = !shape.is_newest && (shape.groups > 1 || shape.is_streamed);
     const int size = size_of(shape.dtype);
-    const core::Rows joined = memory.rows(std::int64_t{expanded.cache.keys.width} * size, has_groups ? most_chunks : 1);
+    const core::Rows joined = memory.rows(std::int64_t{expanded.cache.keys.width} * size,
+                                          is_packed && !shape.is_streamed ? most_chunks : 1);
+    const auto is_readable = [&](const core::Rows& rows) {
+      return is_mappable(rows) && (shape.is_newest || as_one_request(rows, whole));
+    };
     expanded.q = whole.q_latent;
-    if (shape.is_by_head || !rope_adjoins(whole, shape) || (has_groups && chunks > 1) ||
-        (!shape.is_newest && !as_one_request(expanded.q, whole))) {
-      expanded.q = joined;
+    core::Rows q_rope = whole.q_rope;
+    if (!is_readable(expanded.q) || (shape.is_streamed ? !is_readable(q_rope) : !rope_adjoins(whole, shape)) ||
+        (is_packed && chunks > 1)) {
+      expanded.q = q_rope = joined;
+      q_rope.data = reinterpret_cast<std::byte*>(core::address_of(joined.data) + std::int64_t{shape.key_dim} * size);
       join = {.route = route_of(whole),
               .left = whole.q_latent,
               .right = whole.q_rope,
@@ -205,48 +219,25 @@ struct DividedCall::Steps {
               .right_bytes = shape.rope_dim * size,
               .to = joined,
               .copy_stride = joined.token_stride * whole.tokens,
-              .copies = has_groups ? chunks : 1,
+              .copies = is_packed ? chunks : 1,
               .heads = whole.heads};
     }
     if (shape.is_newest) {
       expanded.q_offsets = whole.q_offsets;
       expanded.mask.causal = whole.mask.causal;
-      if (shape.is_by_head) make_heads_requests(whole.max_q_len, whole.heads);
-      return;
+    } else {
+      expanded.q = as_one_request(expanded.q, whole).value_or(core::Rows{});
+      q_rope = as_one_request(q_rope, whole).value_or(core::Rows{});
+      if (is_packed) expanded.q_offsets = {division.part_offsets};
+      expanded.results.out = with_request_stride(expanded.results.out, is_packed ? 0 : output.others.out_stride);
+      expanded.results.lse = with_request_stride(expanded.results.lse, is_packed ? 0 : output.others.lse_stride);
     }
-    expanded.q = as_one_request(expanded.q, whole).value_or(core::Rows{});
-    if (has_groups) expanded.q_offsets = {division.part_offsets};
-    expanded.results.out = with_request_stride(expanded.results.out, has_groups ? 0 : output.others.out_stride);
-    expanded.results.lse = with_request_stride(expanded.results.lse, has_groups ? 0 : output.others.lse_stride);
-  }
-
-  // Puts each head's tokens together in the workspace, where the expanded path finds them as one request's.
-  void make_heads_requests(int q_len, int heads) {
-    const auto by_head = [q_len](const core::Rows& rows) {
-      return core::Rows{rows.data, rows.request_stride, rows.head_stride, rows.head_stride * q_len};
-    };
-    const auto as_requests = [](const core::Rows& rows) {
-      return core::Rows{rows.data, rows.head_stride, rows.token_stride, rows.token_stride};
-    };
-    if (join) join->to = by_head(join->to);
-    output.others.out = by_head(output.others.out);
-    output.others.lse = by_head(output.others.lse);
-    expanded.q = as_requests(by_head(expanded.q));
-    expanded.results.out = as_requests(output.others.out);
-    expanded.results.lse = as_requests(output.others.lse);
-    expanded.cache.keys.rows = as_requests(expanded.cache.keys.rows);
-    expanded.cache.values.rows = as_requests(expanded.cache.values.rows);
-    expanded.cache.pages *= heads;
-    expanded.cache.heads = 1;
+    streamed = {expanded, q_rope, shape.key_dim, output.others.out_stride, output.others.lse_stride, shares.streams};
   }
 };
 
 std::optional<core::Rows> as_one_request(core::Rows rows, const core::MlaProblem& batch) {
-  if (!batch.q_offsets && batch.batch > 1) {
-    if (batch.max_q_len == 1) rows.token_stride = rows.request_stride;
-    if (rows.request_stride != rows.token_stride * batch.max_q_len) return std::nullopt;
-  }
-  return with_request_stride(rows, 0);
+  return core::as_one_request(rows, batch.q_offsets ? 1 : batch.batch, batch.max_q_len);
 }
 
 DividedCall::Steps DividedCall::steps_in(std::byte* workspace) const {
@@ -257,10 +248,10 @@ DividedCall::Steps DividedCall::steps_in(std::byte* workspace) const {
   const int chunk_limit = most_chunks(shape, paths_.target);
   if (paths_.weights) steps.set_projections(paths_, *paths_.weights, memory);
   if (shape.expanded > 0 || shape.shared_prefix > 0) {
-    steps.set_division(paths_, shares_.chunks, (shape.is_by_head ? shape.heads : chunk_limit) * shape.groups, memory);
+    steps.set_division(paths_, shares_.packs_prefix, shape.is_streamed ? 1 : shares_.chunks, chunk_limit * shape.groups, memory);
   }
-  if (shape.shared_prefix > 0) steps.set_shared(paths_, memory);
-  if (shape.expanded > 0) steps.set_expanded(paths_, shares_.chunks, chunk_limit, memory);
+  if (shape.shared_prefix > 0) steps.set_shared(paths_, shares_.packs_prefix, memory);
+  if (shape.expanded > 0) steps.set_expanded(paths_, shares_, chunk_limit, memory);
   steps.bytes = memory.used();
   steps.kernel_workspaces = memory.take(0);
   return steps;
@@ -271,32 +262,38 @@ DividedCall::DividedCall(const Paths& paths, const DLTensor* workspace, const Te
   PathShape& shape = paths_.shape;
   const bool has_work = has_rows(paths_.whole);
   if (!has_work) shape.expanded = shape.shared_prefix = 0;
-  // The first choice, on the whole device, refuses what no kernel serves with the call's own tensors.
-  const Steps unshared = steps_in(nullptr);
+  const core::KvCache& cache = paths_.expanded.cache;
+  shape.is_streamed = shape.expanded > 0 && suits_streaming(shape, paths_.target) && is_mappable(cache.keys.rows) &&
+                      is_mappable(cache.values.rows);
+  shape.must_pack = paths_.kernel || paths_.target.launch.splits > 0 || paths_.target.backend == &cpu_backend();
   const auto latent_kernel = [&](const core::MlaProblem& problem, int keys, const Plan* plan, const Target& target) {
     const core::MlaKernel* kernel = choose(paths_.kernel, plan, with_keys(problem, keys), target).kernel;
-    const bool is_whole = target.launch.device.processors == paths_.target.launch.device.processors;
-    return is_whole || paths_.kernel ? kernel : &without_clusters(*kernel, target);
+    return forks() && !paths_.kernel ? &without_clusters(*kernel, target) : kernel;
   };
-  own_kernel_ = latent_kernel(unshared.own, shape.own_keys(), paths_.plan, paths_.target);
+  // The first choice, on the whole device, refuses what no kernel serves with the call's own tensors.
+  own_kernel_ = latent_kernel(steps_in(nullptr).own, shape.context, paths_.plan, paths_.target);
   if (!has_work) return;
 
-  if (shape.expanded > 0 || (shape.shared_prefix > 0 && paths_.weights)) shares_ = best_shares(shape, paths_.target);
+  if (shape.expanded > 0 || shape.shared_prefix > 0) shares_ = best_shares(shape, paths_.target);
   if (shares_.first_processors > 0) {
     first_target_.launch.device.processors = shares_.first_processors;
     rest_target_.launch.device.processors -= shares_.first_processors;
-    own_kernel_ = latent_kernel(unshared.own, shape.own_keys(), paths_.plan, rest_target_);
   }
+  shared_target_ = shape.is_streamed ? paths_.target : shape.expanded > 0 ? rest_target_ : first_target_;
   const Steps steps = steps_in(nullptr);
+  const int own_keys = shape.own_keys() + (shares_.packs_prefix ? 0 : shape.shared_keys());
+  if (own_keys != shape.context) own_kernel_ = latent_kernel(steps.own, own_keys, paths_.plan, rest_target_);
+
+  // The workspace is the same whether or not the prefix is packed.
   const core::Device& device = paths_.target.launch.device;
   std::size_t bytes = steps.bytes + with_room_to_align(own_kernel_->workspace_bytes(steps.own, device));
   if (shape.shared_prefix > 0) {
-    shared_kernel_ = latent_kernel(steps.shared, shape.shared_prefix - shape.expanded, nullptr,
-                                   shape.expanded > 0 ? rest_target_ : first_target_);
+    shared_kernel_ = latent_kernel(steps.shared, shape.shared_keys(), nullptr, shared_target_);
+    if (const char* lab = std::getenv("LAB_K"); lab && std::atoi(lab) & 16) shared_kernel_ = &named_kernel("sm90_rows64_paired", "lab", steps.shared, shared_target_);
     bytes += with_room_to_align(shared_kernel_->workspace_bytes(steps.shared, device));
   }
-  if (shape.expanded > 0) {
-    expanded_kernel_ = &expanded_kernel(with_keys(steps.expanded, shape.expanded), shape, first_target_);
+  if (shape.expanded > 0 && !shape.is_streamed) {
+    expanded_kernel_ = &expanded_kernel(with_keys(steps.expanded, shape.expanded), first_target_);
     bytes += with_room_to_align(expanded_kernel_->workspace_bytes(steps.expanded, device));
   }
   workspace_bytes_ = with_room_to_align(bytes);
@@ -308,14 +305,7 @@ void DividedCall::set_workspace(std::byte* memory) { workspace_ = align_workspac
 void DividedCall::run() const {
   if (!has_rows(paths_.whole)) return;
   if (!lacks_workspace()) return run_in(workspace_);
-#ifdef LATENTIA_WITH_CUDA
-  if (const Target& target = paths_.target; target.backend != &cpu_backend()) {
-    const gpu::DeviceScope scope(target.launch.device.index);
-    const gpu::Scratch scratch(target.launch.device.index, workspace_bytes_, target.launch.stream);
-    return run_in(align_workspace(scratch.data()));
-  }
-#endif
-  run_in(align_workspace(std::make_unique_for_overwrite<std::byte[]>(workspace_bytes_).get()));
+  with_scratch(paths_.target, workspace_bytes_, [this](std::byte* scratch) { run_in(scratch); });
 }
 
 void DividedCall::run_in(std::byte* workspace) const {
@@ -329,39 +319,43 @@ void DividedCall::run_in(std::byte* workspace) const {
     paths_.target.backend->attend(kernel, problem, launch, 0);
   };
 
-  if (expanded_kernel_ != nullptr || shared_kernel_ != nullptr) {
+  const bool packs = shares_.packs_prefix;
+  if (steps.join) device.join(*steps.join, all);
+  if (paths_.weights) device.project(steps.absorption, all, /*follows_wait=*/false);
+  if (steps.divides) {
     device.divide(steps.division, all);
     std::vector<core::DivisionFault> faults(steps.division.expanded.groups);
     if (device.read_faults(steps.division.faults, steps.division.expanded.groups, faults.data(), all)) {
       for (const core::DivisionFault& fault : faults) raise(fault, paths_);
     }
   }
-  if (steps.join) device.join(*steps.join, all);
-  if (paths_.weights && expanded_kernel_ == nullptr) device.project(steps.absorption, all, /*follows_wait=*/false);
 
   // The first path stays on the caller's stream, where it starts early, and so takes its multiprocessors first.
-  const bool forks = shares_.first_processors > 0;
-  core::Launch first = first_target_.launch;
+  core::Launch shared = shared_target_.launch;
   core::Launch rest = rest_target_.launch;
+  const char* lab = std::getenv("LAB_K");
+  const bool forks = this->forks() || (lab && std::atoi(lab) & 8);
   if (forks) rest.stream = device.fork(all);
   try {
     if (expanded_kernel_ != nullptr) {
-      first.splits = paths_.shape.is_by_head ? 1 : 0;  // its requests are many, and alike
+      core::Launch first = first_target_.launch;
+      first.splits = 0;
       attend(*expanded_kernel_, steps.expanded, first);
-      device.project(steps.absorption, rest, forks);
+      shared.stream = rest.stream;
     }
-    if (shared_kernel_ != nullptr) attend(*shared_kernel_, steps.shared, expanded_kernel_ != nullptr ? rest : first);
-    attend(*own_kernel_, steps.own, rest);
-    if (shared_kernel_ != nullptr && expanded_kernel_ != nullptr)
-      device.merge(steps.merge, rest, /*follows_wait=*/false);
+    if (packs) attend(*shared_kernel_, steps.shared, shared);
+    const auto attend_own = [&] { attend(*own_kernel_, steps.own, rest); };
+#ifdef LATENTIA_WITH_CUDA
+    if (paths_.shape.is_streamed) gpu::attend_beside(steps.streamed, all, attend_own);
+#endif
+    if (!paths_.shape.is_streamed) attend_own();
   } catch (...) {
     if (forks) device.rejoin(all);  // the workspace is released in the order of the caller's stream
     throw;
   }
   if (forks) device.rejoin(all);
-  const bool merges_last = shared_kernel_ != nullptr && expanded_kernel_ == nullptr;
-  if (merges_last) device.merge(steps.merge, all, forks);
-  if (paths_.weights) device.project(steps.output, all, forks && !merges_last);
+  if (packs) device.merge(steps.merge, all, forks);
+  if (paths_.weights) device.project(steps.output, all, forks && !packs);
 }
 
 }  // namespace latentia::runtime

@@ -41,6 +41,8 @@ class DividedCall {
  private:
   struct Steps;
 
+  // Whether two paths run side by side on two streams. Hopper's kernel for expanded keys needs only one.
+  bool forks() const { return shares_.first_processors > 0 && !paths_.shape.is_streamed; }
   Steps steps_in(std::byte* workspace) const;
   void run_in(std::byte* workspace) const;
 
@@ -48,6 +50,7 @@ class DividedCall {
   Shares shares_;
   Target first_target_;  // these two have their shares of the device
   Target rest_target_;
+  Target shared_target_;
   const core::MlaKernel* own_kernel_ = nullptr;
   const core::MlaKernel* shared_kernel_ = nullptr;
   const core::AttentionKernel* expanded_kernel_ = nullptr;

@@ -21,6 +21,7 @@ PathShape shape_of(const core::MlaProblem& whole) {
           .tokens = whole.tokens,
           .context = whole.page_table.capacity,
           .dtype = whole.q_dtype,
+          .format = whole.cache.format,
           .latent_dim = whole.cache.latent.width,
           .rope_dim = whole.cache.rope.width};
 }
@@ -72,11 +73,6 @@ void set_expanded(Paths& paths, const ExpandedCache& given, const Weights& weigh
   shape.expanded = ranges.length;
   shape.is_newest = ranges.is_newest;
   shape.groups = ranges.groups;
-  const auto has_even_heads = [&](const core::HeadPages& pages) {
-    return shape.groups == 1 || pages.rows.request_stride == pages.rows.head_stride * shape.heads;
-  };
-  shape.is_by_head = suits_heads_as_requests(shape, paths.target) && !paths.whole.q_offsets &&
-                     has_even_heads(paths.expanded.cache.keys) && has_even_heads(paths.expanded.cache.values);
   require_countable_rows({"expanded.k"}, ranges.is_newest ? 1 : ranges.groups, shape.tokens, shape.heads);
 }
 

@@ -5,6 +5,7 @@
 #include "runtime/cache.h"
 #include "runtime/dual/arguments.h"
 #include "runtime/dual/paths.h"
+#include "runtime/dual/scratch.h"
 #include "runtime/errors.h"
 
 namespace latentia {
@@ -40,16 +41,70 @@ void check_expansion(const core::Route& route, int groups) {
 
 core::Rows for_every_head(const core::PagedRows& rows) { return {rows.data, rows.page_stride, rows.row_stride, 0}; }
 
+// A quantised cache's tokens are decoded to this dtype on the way.
+bool can_expand(const core::PagedCache& cache, core::Dtype dtype) { return cache.dtype == dtype; }
+
+void expand(const core::Route& route, const core::Rows& latent, const core::Rows& rope, const Weights& weights,
+            const core::KvCache& to, const Target& target) {
+  const core::DualPathSteps& steps = steps_of(target);
+  for (const auto& [matrices, pages] : {std::pair{weights.keys, to.keys}, std::pair{weights.values, to.values}}) {
+    steps.project({.route = route,
+                   .from = latent,
+                   .weights = matrices,
+                   .dtype = weights.dtype,
+                   .results = {.out = pages.rows, .dtype = weights.dtype},
+                   .heads = weights.heads},
+                  target.launch, /*follows_wait=*/false);
+  }
+  core::Rows copies = to.keys.rows;
+  copies.data += std::int64_t{weights.keys.outputs} * size_of(weights.dtype);
+  steps.join({.route = route,
+              .right = rope,
+              .right_bytes = (to.keys.width - weights.keys.outputs) * size_of(weights.dtype),
+              .to = copies,
+              .heads = weights.heads},
+             target.launch);
+}
+
+// Gathers a quantised cache's tokens into scratch memory first.
+void decode_and_expand(core::Route route, const Extension& extension, const Weights& weights, const core::KvCache& to,
+                       const Target& target) {
+  const std::int64_t size = size_of(weights.dtype);
+  std::int64_t latent_shape[] = {route.tokens, weights.keys.inputs};
+  std::int64_t rope_shape[] = {route.tokens, to.keys.width - weights.keys.outputs};
+  const std::int64_t slot_bytes = core::ceil_div(route.tokens, 2) * (2 * std::int64_t{sizeof(std::int64_t)});
+  const std::int64_t latent_bytes = route.tokens * latent_shape[1] * size;
+  const std::int64_t bytes = slot_bytes + latent_bytes + route.tokens * rope_shape[1] * size;
+  with_scratch(target, with_room_to_align(bytes), [&](std::byte* scratch) {
+    const DLTensor& like = *extension.weights.k;
+    std::byte* const latent_rows = scratch + slot_bytes;
+    std::byte* const rope_rows = latent_rows + latent_bytes;
+    const DLTensor slots{scratch, like.device, 1, {kDLInt, 64, 1}, latent_shape};
+    const DLTensor latent{latent_rows, like.device, 2, like.dtype, latent_shape};
+    const DLTensor rope{rope_rows, like.device, 2, like.dtype, rope_shape};
+    steps_of(target).list_slots(route, reinterpret_cast<std::int64_t*>(scratch), target.launch);
+    extension.cache.gather(&slots, &latent, rope_shape[1] > 0 ? &rope : nullptr, extension.stream);
+    route.expansion.is_gathered = true;
+    expand(route, {.data = latent_rows, .token_stride = latent_shape[1] * size},
+           {.data = rope_rows, .token_stride = rope_shape[1] * size}, weights, to, target);
+  });
+}
+
 void extend(const ExpandedCache& given, const Extension& extension) {
   const Tensor data(kCacheData, extension.cache.data);
   const Target target = target_of(data, extension.stream);
   const core::PagedCache cache = checked_cache(extension.cache, data);
-  if (cache.format != core::Format::kPlain) {
-    refuse("cache has format ", format_name(cache), "; only a bf16, fp16 or fp32 cache can be expanded");
+  const bool is_plain = cache.format == core::Format::kPlain;
+  const Weights weights =
+      checked_weights(extension.weights, cache, is_plain ? data : Tensor({"w_k"}, extension.weights.k, data), target);
+  if (!can_expand(cache, weights.dtype)) {
+    refuse("w_k has dtype ", name_of(weights.dtype), "; to expand this cache of format ", format_name(cache),
+           " it must be ", name_of(cache.dtype));
   }
-  const Weights weights = checked_weights(extension.weights, cache, data, target);
-  require_gpu_alignment(data, for_every_head(cache.latent));
-  require_gpu_alignment(data, for_every_head(cache.rope));
+  if (is_plain) {
+    require_gpu_alignment(data, for_every_head(cache.latent));
+    require_gpu_alignment(data, for_every_head(cache.rope));
+  }
   if (data.place().is_gpu && cache.rope.width % 8 != 0) {
     refuse("cache has a rope_dim of ", cache.rope.width, "; on a GPU it must be a multiple of 8");
   }
@@ -81,25 +136,8 @@ void extend(const ExpandedCache& given, const Extension& extension) {
 
   const core::Route route{.tokens = groups * tokens, .q_len = core::Divisor(tokens), .expansion = expansion};
   if (!data.place().is_gpu) check_expansion(route, groups);
-  const core::DualPathSteps& steps = steps_of(target);
-  for (const auto& [matrices, pages] :
-       {std::pair{weights.keys, expanded.cache.keys}, std::pair{weights.values, expanded.cache.values}}) {
-    steps.project({.route = route,
-                   .from = for_every_head(cache.latent),
-                   .weights = matrices,
-                   .dtype = weights.dtype,
-                   .results = {.out = pages.rows, .dtype = weights.dtype},
-                   .heads = weights.heads},
-                  target.launch, /*follows_wait=*/false);
-  }
-  core::Rows rope = expanded.cache.keys.rows;
-  rope.data += std::int64_t{weights.keys.outputs} * size_of(weights.dtype);
-  steps.join({.route = route,
-              .right = for_every_head(cache.rope),
-              .right_bytes = cache.rope_bytes(),
-              .to = rope,
-              .heads = weights.heads},
-             target.launch);
+  if (!is_plain) return decode_and_expand(route, extension, weights, expanded.cache, target);
+  expand(route, for_every_head(cache.latent), for_every_head(cache.rope), weights, expanded.cache, target);
 }
 
 PathShape shape_of(const ExpansionNeeds& needs, const Weights& weights, const core::PagedCache& cache) {
@@ -120,6 +158,7 @@ PathShape shape_of(const ExpansionNeeds& needs, const Weights& weights, const co
           .tokens = batch * q_len,
           .context = context,
           .dtype = weights.dtype,
+          .format = cache.format,
           .latent_dim = cache.latent.width,
           .rope_dim = cache.rope.width,
           .key_dim = weights.keys.outputs,
@@ -128,13 +167,13 @@ PathShape shape_of(const ExpansionNeeds& needs, const Weights& weights, const co
           .groups = needs.prefix == 0 ? batch : static_cast<int>(needs.groups)};
 }
 
-// Tries sixteenths of what can be expanded, each with and without the rest of a prefix shared.
+// Tries thirty-seconds of what can be expanded. The rest of a prefix is shared, which a call can only gain by.
 ExpansionPlan planned(PathShape shape, const ExpansionNeeds& needs, const Target& target) {
-  constexpr int kTrials = 16;
-  constexpr double kLeastGain = 1.08;          // the estimates are no better than this
-  constexpr double kThreePathSlowdown = 1.12;  // measured on an H100, against the estimate
-  const double latent_us = unshared_us(shape, static_cast<int>(needs.prefix), target);
-  shape.is_by_head = suits_heads_as_requests(shape, target);
+  constexpr int kTrials = 32;
+  constexpr double kLeastGain = 1.08;  // the estimates are no better than this
+  const int prefix = shape.groups == 1 && shape.batch > 1 ? static_cast<int>(needs.prefix) : 0;
+  shape.shared_prefix = prefix;
+  const double latent_us = unpacked_us(shape, target);
   ExpansionPlan best{.estimated_us = latent_us, .latent_us = latent_us};
   double to_beat_us = latent_us / kLeastGain;
   // The newest positions are expanded again at every step.
@@ -151,16 +190,12 @@ ExpansionPlan planned(PathShape shape, const ExpansionNeeds& needs, const Target
     const std::int64_t capacity =
         core::ceil_div<std::int64_t>(most * trial / kTrials, core::kChunkMultiple) * core::kChunkMultiple;
     shape.expanded = static_cast<int>(std::min(capacity, most));
-    for (const bool shares : {false, true}) {
-      if (shares && (shape.groups > 1 || shape.batch == 1 || needs.prefix <= shape.expanded)) continue;
-      if (!shares && shape.expanded == 0) continue;
-      shape.shared_prefix = shares ? static_cast<int>(needs.prefix) : 0;
-      const double slowdown = shares && shape.expanded > 0 ? kThreePathSlowdown : 1;
-      const double us = slowdown * best_shares(shape, target).estimated_us + (shape.expanded > 0 ? upkeep_us : 0);
-      if (us >= to_beat_us) continue;
-      best = {shape.expanded, shape.shared_prefix, capacity * position_bytes, us, latent_us};
-      to_beat_us = us;
-    }
+    shape.shared_prefix = prefix > shape.expanded ? prefix : 0;
+    shape.is_streamed = shape.expanded > 0 && suits_streaming(shape, target);
+    const double us = best_shares(shape, target).estimated_us + (shape.expanded > 0 ? upkeep_us : 0);
+    if (us >= to_beat_us) continue;
+    best = {shape.expanded, shape.shared_prefix, capacity * position_bytes, us, latent_us};
+    to_beat_us = us;
   }
   return best;
 }
@@ -177,7 +212,7 @@ ExpansionPlan plan_expansion(const UpProjections& weights, const LatentCache& ca
   const core::PagedCache paged = runtime::checked_cache(cache, Tensor(runtime::kCacheData, cache.data, first));
   const runtime::PathShape shape = runtime::shape_of(needs, checked_weights(weights, paged, first, target), paged);
   ExpansionNeeds possible = needs;
-  if (paged.format != core::Format::kPlain) possible.budget_bytes = 0;
+  if (!runtime::can_expand(paged, shape.dtype)) possible.budget_bytes = 0;
   return runtime::planned(shape, possible, target);
 }
 

@@ -2,6 +2,9 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstdio>
+#include <cstdlib>
+#include <string>
 
 #include "cpu/dual_path.h"
 #include "runtime/selection.h"
@@ -25,79 +28,101 @@ constexpr float kExpandedAloneSlowdown = 1.12F;
 constexpr float kSharedMemorySlowdown = 1.06F;
 constexpr float kOverlapNorm = 6;  // two paths and memory hinder each other most when they would take equally long
 
+constexpr float kCachedKeyUs = 0.0215F;  // of a multiprocessor, for a latent key from L2 and a tile of rows
+constexpr float kTileUs = 1.6F;          // for a tile of expanded keys
+constexpr float kFewRowsTileUs = 1.05F;
+constexpr float kJobUs = 1.5F;
+
+int group_tokens(const PathShape& shape) { return ceil_div(shape.tokens, shape.groups); }
+int stream_tiles(const PathShape& shape) { return ceil_div(shape.expanded, core::kExpandedTileKeys); }
+
 bool is_gpu(const Target& target) { return target.backend != &cpu_backend(); }
 
-// Only its kernels put one block on a multiprocessor, and so keep to a share of them.
 bool is_hopper(const Target& target) { return target.launch.device.compute_capability == 90; }
+
+// Only Hopper's own kernels put one block on a multiprocessor, and none of those reads a dense packed cache.
+bool keeps_to_shares(const PathShape& shape, const Target& target) {
+  return is_hopper(target) && (shape.format == core::Format::kPlain || core::is_uniform(shape.format));
+}
 
 // The kernels' own estimates, on a share of the device, and the memory that all shares draw on.
 class PathCosts {
  public:
-  PathCosts(const PathShape& shape, const Target& target)
-      : shape_(shape), target_(target), bytes_per_us_(steps_of(target).bytes_per_us(target.launch.device)) {}
+  PathCosts(const PathShape& shape, bool packs, const Target& target)
+      : shape_(shape), packs_(packs), target_(target), bytes_per_us_(steps_of(target).bytes_per_us(target.launch.device)) {}
 
-  float first_us(int processors, int chunks) const {
-    if (shape_.expanded == 0) return shared_us(processors);
+  // Of the expanded path as `attention`.
+  float attention_us(int processors, int chunks) const {
     auto problem = with_keys(expanded_problem(shape_, chunks), ceil_div(shape_.expanded, chunks));
-    if (is_hopper(target_) && !shape_.is_by_head) {  // a job costs the same with fewer rows
+    if (is_hopper(target_)) {  // a job costs the same with fewer rows
       problem.max_q_len = std::max(ceil_div(problem.tokens, problem.batch), kJobRows);
       problem.tokens = problem.batch * problem.max_q_len;
     }
     const Target share = with_processors(target_, processors);
     const bool is_alone = is_gpu(target_) && processors == target_.launch.device.processors;
-    return std::max(expanded_kernel(problem, shape_, share).estimated_us(problem, share.launch.device),
+    return std::max(expanded_kernel(problem, share).estimated_us(problem, share.launch.device),
                     (is_alone ? kExpandedAloneSlowdown : 1) * expanded_bytes() / bytes_per_us_);
   }
 
-  float rest_us(int processors) const {
-    const Target share = with_processors(target_, processors);
-    const float own_us = latent_us(latent_problem(shape_.batch, shape_.max_q_len, shape_.own_keys()), processors);
-    if (shape_.expanded == 0) return own_us;
-    return projection_us(shape_, shape_.key_dim, share) + shared_us(processors) + own_us + merge_us();
+  float streamed_us(const core::StreamSchedule& streams) const {
+    const float streams_each = static_cast<float>(streams.team_steps) / static_cast<float>(streams.stream_steps);
+    const float jobs = streams.team_steps % streams.stream_steps == 0 || streams.stream_steps % streams.team_steps == 0
+                           ? std::ceil(streams_each) : std::ceil(streams_each) + 1;
+    const auto passes = static_cast<float>(ceil_div(group_tokens(shape_), streams.team_blocks * streams.block_rows));
+    const float tiles = streams_each * static_cast<float>(stream_tiles(shape_));
+    const float block_us = passes * (tiles * (streams.block_rows == kTileRows ? kFewRowsTileUs : kTileUs) + jobs * kJobUs);
+    return std::max(block_us, passes * expanded_bytes() / bytes_per_us_);
+  }
+
+  float shared_us(int processors) const {
+    return packs_ ? latent_us(latent_problem(1, shape_.tokens, shape_.shared_keys()), processors) : 0;
+  }
+
+  float own_us(int processors) const {
+    const int unpacked = packs_ ? 0 : shape_.shared_keys();
+    const float cold_us =
+        latent_us(latent_problem(shape_.batch, shape_.max_q_len, shape_.own_keys() + unpacked), processors);
+    if (unpacked == 0 || !is_gpu(target_)) return cold_us;
+    const int rows = ceil_div(shape_.tokens, shape_.batch) * shape_.heads;
+    const float tile_keys = static_cast<float>(shape_.batch * ceil_div(rows, kTileRows)) * static_cast<float>(unpacked);
+    return std::min(cold_us, latent_us(latent_problem(shape_.batch, shape_.max_q_len, shape_.own_keys()), processors) +
+                                 tile_keys * kCachedKeyUs / static_cast<float>(processors));
   }
 
   // Of the steps that nothing runs beside.
-  float serial_us(int chunks) const {
-    const float output_us = projection_us(shape_, shape_.value_dim, target_);
-    if (shape_.expanded == 0) return projection_us(shape_, shape_.key_dim, target_) + merge_us() + output_us;
-    const int copied_width = shape_.is_by_head ? shape_.key_dim + shape_.rope_dim : 0;
-    return kStepUs + output_us + 2 * row_bytes(chunks * shape_.value_dim + copied_width) / bytes_per_us_;
+  float serial_us(int parts) const {
+    const float merge_us = packs_ ? 2 * kStepUs + 2 * row_bytes(shape_.latent_dim) / bytes_per_us_ : 0;
+    const float parts_us = shape_.expanded > 0 ? 2 * row_bytes(parts * shape_.value_dim) / bytes_per_us_ : 0;
+    return projection_us(shape_, shape_.key_dim, target_) + merge_us + parts_us +
+           projection_us(shape_, shape_.value_dim, target_);
   }
 
   float together_us(float first_us, float rest_us) const {
-    const float keys = static_cast<float>(shape_.batch) * static_cast<float>(shape_.own_keys()) + shared_keys();
+    const float keys = static_cast<float>(shape_.batch) * static_cast<float>(shape_.own_keys()) +
+                       static_cast<float>(shape_.shared_keys());
     const float key_bytes = keys * static_cast<float>((shape_.latent_dim + shape_.rope_dim) * size_of(shape_.dtype));
-    const float memory_us = (expanded_bytes() + key_bytes + 3 * row_bytes(shape_.latent_dim)) / bytes_per_us_;
+    const float memory_us = (expanded_bytes() + key_bytes + 2 * row_bytes(shape_.latent_dim)) / bytes_per_us_;
     const auto raised = [](double us) { return std::pow(us, kOverlapNorm); };
     const double sum = raised(first_us) + raised(rest_us) + raised(kSharedMemorySlowdown * memory_us);
     return static_cast<float>(std::pow(sum, 1 / kOverlapNorm));
   }
 
  private:
-  float shared_keys() const { return static_cast<float>(std::max(shape_.shared_prefix - shape_.expanded, 0)); }
-
   float row_bytes(int width) const {
     return static_cast<float>(shape_.tokens * shape_.heads) * static_cast<float>(width * size_of(shape_.dtype));
   }
 
   float expanded_bytes() const {
-    return static_cast<float>(shape_.groups) * static_cast<float>(shape_.expanded * shape_.expanded_token_bytes());
-  }
-
-  float shared_us(int processors) const {
-    if (shape_.shared_prefix == 0) return 0;
-    return latent_us(latent_problem(1, shape_.tokens, shape_.shared_prefix - shape_.expanded), processors);
+    const int width = shape_.key_dim + shape_.value_dim + (shape_.is_streamed ? 0 : shape_.rope_dim);
+    return static_cast<float>(shape_.groups) * static_cast<float>(shape_.expanded) * static_cast<float>(shape_.heads) *
+           static_cast<float>(width * size_of(shape_.dtype));
   }
 
   float latent_us(const core::MlaProblem& problem, int processors) const {
     const Target share = with_processors(target_, processors);
     const core::MlaKernel& best = best_kernel(problem, share);
-    const bool is_whole = processors == target_.launch.device.processors;
-    return (is_whole ? best : without_clusters(best, share)).estimated_us(problem, share.launch.device);
-  }
-
-  float merge_us() const {
-    return shape_.shared_prefix == 0 ? 0 : 2 * kStepUs + 2 * row_bytes(shape_.latent_dim) / bytes_per_us_;
+    const bool is_forked = processors < target_.launch.device.processors && !shape_.is_streamed;
+    return (is_forked ? without_clusters(best, share) : best).estimated_us(problem, share.launch.device);
   }
 
   core::MlaProblem latent_problem(int batch, int max_q_len, int keys) const {
@@ -113,34 +138,67 @@ class PathCosts {
   }
 
   const PathShape& shape_;
+  bool packs_;
   const Target& target_;
   float bytes_per_us_;
 };
 
-Shares searched_shares(const PathShape& shape, const Target& target) {
-  const PathCosts costs(shape, target);
-  const int all = target.launch.device.processors;
-  const int chunk_limit = std::clamp(shape.expanded / kLeastChunkKeys, 1, most_chunks(shape, target));
-  Shares best;
-  const auto consider = [&](int chunks, int first_processors, float paths_us) {
-    const float us = paths_us + costs.serial_us(chunks);
-    if (us < best.estimated_us) best = {chunks, first_processors, us};
-  };
-  const float rest_alone_us = costs.rest_us(all);
-  for (int chunks = 1; chunks <= chunk_limit; ++chunks) {
-    consider(chunks, 0, costs.first_us(all, chunks) + rest_alone_us);
+// Keeps the best of the ways to run a call, of which each method tries a family.
+class ShareSearch {
+ public:
+  ShareSearch(const PathShape& shape, const Target& target) : shape_(shape), target_(target) {
+    if (const char* lab = std::getenv("LAB")) std::sscanf(lab, "%d,%d,%d", &lab_first_, &lab_alike_, &lab_packs_);
+    for (const bool packs : {false, true}) {
+      if (packs ? shape.shared_prefix == 0 : shape.shared_prefix > 0 && shape.must_pack) continue;
+      if (lab_packs_ >= 0 && shape.shared_prefix > 0 && packs != (lab_packs_ == 1)) continue;
+      const PathCosts costs(shape, packs, target);
+      // lt.mla has no hint of the context, and a wrong share costs far more than a right one gains.
+      const bool may_share = keeps_to_shares(shape, target) && shape.key_dim > 0 && (shape.expanded > 0 || packs);
+      if (lab_first_ <= 0 || !may_share) try_share(costs, {.packs_prefix = packs});
+      for (int first = kLeastShare; may_share && first <= all_ - kLeastShare; first += 2) {
+        if (lab_first_ < 0 || lab_first_ == first) try_share(costs, {.first_processors = first, .packs_prefix = packs});
+      }
+    }
+    if (std::getenv("LAB_SAY")) std::printf("S first %d packs %d parts %d teams %d est %.1f\n", best_.first_processors, best_.packs_prefix, best_.chunks, best_.streams.teams, best_.estimated_us), std::fflush(stdout);
   }
 
-  // lt.mla has no hint of the context, and a wrong share costs far more than a right one gains.
-  if (!is_hopper(target) || shape.key_dim == 0 || (shape.expanded == 0 && shape.shared_prefix == 0)) return best;
-  for (int first = kLeastShare; first <= all - kLeastShare; first += 2) {
-    const float rest_us = costs.rest_us(all - first);
-    for (int chunks = 1; chunks <= chunk_limit && rest_us < best.estimated_us; ++chunks) {
-      consider(chunks, first, costs.together_us(costs.first_us(first, chunks), rest_us));
+  const Shares& best() const { return best_; }
+
+ private:
+  void try_share(const PathCosts& costs, Shares shares) {
+    const bool takes_turns = shares.first_processors == 0;
+    const int first = takes_turns ? all_ : shares.first_processors;
+    const int rest = all_ - shares.first_processors;
+    const float own_us = costs.own_us(rest);
+    const auto consider = [&](float first_us, float rest_us, float before_us = 0) {
+      shares.estimated_us = before_us + (takes_turns ? first_us + rest_us : costs.together_us(first_us, rest_us)) +
+                            costs.serial_us(shares.chunks);
+      if (shares.estimated_us < best_.estimated_us) best_ = shares;
+    };
+    if (own_us >= best_.estimated_us) return;
+    if (shape_.expanded == 0) return consider(costs.shared_us(first), own_us);
+    const int most_parts = most_chunks(shape_, target_);
+    if (shape_.is_streamed) {
+      for (const bool cuts_alike : {true, false}) {
+        if (lab_alike_ >= 0 && cuts_alike != (lab_alike_ == 1)) continue;
+        shares.streams = core::StreamSchedule::of({shape_.groups * shape_.heads, stream_tiles(shape_), group_tokens(shape_)}, first, most_parts, cuts_alike);
+        shares.chunks = shares.streams.parts;
+        consider(costs.streamed_us(shares.streams), own_us, costs.shared_us(all_));
+      }
+      return;
+    }
+    const float rest_us = costs.shared_us(rest) + own_us;
+    for (; shares.chunks <= std::clamp(shape_.expanded / kLeastChunkKeys, 1, most_parts); ++shares.chunks) {
+      consider(costs.attention_us(first, shares.chunks), rest_us);
     }
   }
-  return best;
-}
+
+  const PathShape& shape_;
+  const Target& target_;
+  int all_ = target_.launch.device.processors;
+  Shares best_;
+  int lab_first_ = -1, lab_alike_ = -1, lab_packs_ = -1;
+};
 
 }  // namespace
 
@@ -153,6 +211,10 @@ const core::DualPathSteps& steps_of([[maybe_unused]] const Target& target) {
 
 // Enough for four waves of jobs. The CPU cuts keys by itself, and the newest positions have a mask.
 int most_chunks(const PathShape& shape, const Target& target) {
+  if (shape.is_streamed) {
+    const int blocks = shape.groups * shape.heads * std::clamp(group_tokens(shape) / kJobRows, 1, kLeastShare / 2);
+    return std::min(ceil_div(target.launch.device.processors, blocks) + 1, core::kMaxChunks);
+  }
   if (!is_gpu(target) || shape.is_newest || shape.expanded == 0) return 1;
   const std::int64_t jobs = std::int64_t{shape.heads} * std::max(ceil_div(shape.tokens, kJobRows), shape.groups);
   return static_cast<int>(std::clamp<std::int64_t>(4 * target.launch.device.processors / jobs, 1, core::kMaxChunks));
@@ -166,10 +228,15 @@ Shares best_shares(const PathShape& shape, const Target& target) {
     int device = 0;
     Shares shares;
   } last;
-  if (last.backend != target.backend || last.device != target.launch.device.index || last.shape != shape) {
-    last = {shape, target.backend, target.launch.device.index, searched_shares(shape, target)};
+  if (std::getenv("LAB") || last.backend != target.backend || last.device != target.launch.device.index || last.shape != shape) {
+    last = {shape, target.backend, target.launch.device.index, ShareSearch(shape, target).best()};
   }
   return last.shares;
+}
+
+float unpacked_us(const PathShape& shape, const Target& target) {
+  const PathCosts costs(shape, /*packs=*/false, target);
+  return costs.own_us(target.launch.device.processors) + costs.serial_us(0);
 }
 
 float projection_us(const PathShape& shape, int width, const Target& target) {
@@ -182,15 +249,15 @@ float projection_us(const PathShape& shape, int width, const Target& target) {
          values * static_cast<float>(size_of(shape.dtype)) / steps.bytes_per_us(target.launch.device);
 }
 
-bool suits_heads_as_requests(const PathShape& shape, const Target& target) {
-  return is_hopper(target) && shape.is_newest && shape.max_q_len <= kTileRows;
+bool suits_streaming(const PathShape& shape, const Target& target) {
+  return is_hopper(target) && shape.key_dim <= core::kExpandedKeyDim && shape.value_dim <= core::kExpandedValueDim &&
+         shape.rope_dim > 0 && shape.rope_dim <= core::kExpandedRopeDim;
 }
 
-// Hopper's decode kernel launches a block for each head, so it keeps to a share only where a request has one.
-const core::AttentionKernel& expanded_kernel(const core::AttentionProblem& problem, const PathShape& shape,
-                                             const Target& target) {
+// Hopper's other kernels do not keep to a share.
+const core::AttentionKernel& expanded_kernel(const core::AttentionProblem& problem, const Target& target) {
   for (const core::AttentionKernel& kernel : target.backend->attention_kernels()) {
-    const bool is_wanted = kernel.name.starts_with(shape.is_by_head ? "sm90_decode" : "sm90_prefill");
+    const bool is_wanted = kernel.name.starts_with("sm90_prefill");
     if (is_wanted && kernel.refusal(problem, target.launch.device).empty()) return kernel;
   }
   return best_kernel(problem, target);
@@ -209,20 +276,6 @@ const core::MlaKernel& without_clusters(const core::MlaKernel& kernel, const Tar
   return *std::ranges::find(target.backend->mla_kernels(), single, &core::MlaKernel::name);
 }
 
-// Such keys cost what shared ones do, if each request's rows fill whole tiles.
-float unshared_us(const PathShape& shape, int prefix, const Target& target) {
-  const float plain_us = best_shares(shape, target).estimated_us;
-  if (!is_gpu(target) || prefix == 0) return plain_us;
-  PathShape own = shape;
-  own.context = std::max(shape.context - prefix, 1);
-  PathShape tiles = shape;
-  tiles.heads = kTileRows;
-  tiles.tokens = shape.batch * ceil_div(shape.heads * shape.max_q_len, kTileRows);
-  tiles.shared_prefix = prefix;
-  const float prefix_us = PathCosts(tiles, target).first_us(target.launch.device.processors, 1);
-  return std::min(plain_us, best_shares(own, target).estimated_us + prefix_us);
-}
-
 core::AttentionProblem expanded_problem(const PathShape& shape, int chunks) {
   core::AttentionProblem problem;
   problem.q_dtype = problem.cache.dtype = problem.results.dtype = shape.dtype;
@@ -235,11 +288,6 @@ core::AttentionProblem expanded_problem(const PathShape& shape, int chunks) {
   problem.tokens = chunks * shape.tokens;
   // These hide nothing. They tell the kernel how few of a ring's positions are in use.
   problem.mask = {.causal = false, .left = shape.expanded, .right = problem.max_q_len};
-  if (shape.is_by_head) {
-    problem.heads = problem.cache.heads = 1;
-    problem.batch = problem.cache.pages = shape.groups * shape.heads;
-    problem.tokens = shape.tokens * shape.heads;
-  }
   return problem;
 }
 

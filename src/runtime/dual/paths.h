@@ -5,6 +5,7 @@
 
 #include "core/attention.h"
 #include "core/dual_path.h"
+#include "core/expanded_jobs.h"
 #include "core/problems.h"
 #include "runtime/backend.h"
 
@@ -19,18 +20,21 @@ struct PathShape {
   int tokens = 0;
   int context = 0;  // a typical request's keys
   core::Dtype dtype = core::Dtype::kBfloat16;
+  core::Format format = core::Format::kPlain;
   int latent_dim = 0;
   int rope_dim = 0;
   int key_dim = 0;  // this and value_dim are 0 in a call without projections
   int value_dim = 0;
   int expanded = 0;  // positions of a group
   bool is_newest = false;
-  bool is_by_head = false;  // see suits_heads_as_requests
+  bool is_streamed = false;  // see suits_streaming
   int groups = 1;
   int shared_prefix = 0;  // 0, or more than `expanded`
+  bool must_pack = false;  // see Shares::packs_prefix
 
   bool operator==(const PathShape&) const = default;
 
+  int shared_keys() const { return core::larger(shared_prefix - expanded, 0); }
   int own_keys() const { return core::larger(context - core::larger(expanded, shared_prefix), 1); }
   std::int64_t expanded_token_bytes() const {
     return std::int64_t{heads} * (key_dim + rope_dim + value_dim) * core::size_of(dtype);
@@ -41,22 +45,23 @@ struct PathShape {
 struct Shares {
   int chunks = 1;
   int first_processors = 0;  // that it has to itself while the rest run beside it; 0 if they run in turn
+  // Whether the shared positions have a path of their own. Otherwise each request reads them, mostly from L2.
+  bool packs_prefix = false;
+  core::StreamSchedule streams;  // if the shape is_streamed
   float estimated_us = core::kInf;
 };
 
-// Whether each head of a ring should be a request of its own. A GPU's decode kernel, which wastes no rows on a few
-// queries, can then run on any number of multiprocessors. The queries must not be packed.
-bool suits_heads_as_requests(const PathShape& shape, const Target& target);
+// Whether Hopper's own kernel for expanded keys serves these widths. Elsewhere that path is `attention`.
+bool suits_streaming(const PathShape& shape, const Target& target);
 
-const core::AttentionKernel& expanded_kernel(const core::AttentionProblem& problem, const PathShape& shape,
-                                             const Target& target);
+const core::AttentionKernel& expanded_kernel(const core::AttentionProblem& problem, const Target& target);
 bool has_expanded_kernel(const PathShape& shape, const Target& target);
 
 // The latent kernel for a share of the device, given the best one for as many multiprocessors.
 const core::MlaKernel& without_clusters(const core::MlaKernel& kernel, const Target& target);
 
-// A call that shares and expands nothing, though its requests' first `prefix` keys come from the device's cache.
-float unshared_us(const PathShape& shape, int prefix, const Target& target);
+// Of a call that expands and packs nothing.
+float unpacked_us(const PathShape& shape, const Target& target);
 
 // It bounds the workspace, and does not depend on the context.
 int most_chunks(const PathShape& shape, const Target& target);

@@ -1,0 +1,3 @@
+#include "cuda/dual/expanded_kernel.cuh"
+
+template void latentia::gpu::launch_expanded<latentia::core::Dtype::kFloat16>(const ExpandedParams&, const core::Launch&);
