@@ -4,7 +4,6 @@
 #include <cstdint>
 #include <memory>
 
-#include "core/fp8.h"
 #include "cpu/backend.h"
 #include "cpu/rotation.h"
 #include "cpu/routines.h"
@@ -26,9 +25,7 @@ void write_rows(const core::KvAppend& append, const core::NewToken& token, const
     routines.widen(source, append.dtype, widened, floats);
     rotation.apply(floats);
     if (append.cache.is_fp8) {
-      const float scale = pages.scale.at(token.request, head);
-#pragma omp simd
-      for (int column = 0; column < width; ++column) target[column] = std::byte{core::quantize(floats[column], scale)};
+      routines.quantize(floats, width, pages.scale.at(token.request, head), target);
     } else {
       routines.narrow(floats, 1, widened, append.dtype, target);
       std::copy(source + widened * element_bytes, source + width * element_bytes, target + widened * element_bytes);

@@ -41,6 +41,7 @@ struct Routines {
   void (*finish)(FinishedRows&, bool sink_in_lse);
   // Writes zeros after the last value, up to a multiple of kKeyWidthMultiple at most.
   void (*decode_e4m3)(const std::byte* codes, int count, core::Dtype, std::byte* target);
+  void (*quantize)(const float* values, int count, float scale, std::byte* codes);  // as core::quantize
 
   // One token's latent values in an FP8 cache. `decode` gives code * scale in fp32, rounded to the dtype.
   void (*decode)(const core::PagedCache&, core::KeyPlace, core::Dtype, std::byte* target);

@@ -28,7 +28,9 @@ void RowWriter::write(const PartialRow& row, const RowIndex& index) const {
 
 void RowWriter::write(std::span<const WholeRow> rows) const {
   constexpr float kLargestSinkLogit = 1e38F;  // finite in base 2
-  FinishedRows all;
+  thread_local FinishedRows kept;  // clearing it would take as long as a few rows
+  FinishedRows& all = kept;
+  all.count = 0;
   for (const WholeRow& row : rows) {
     all.peaks[all.count] = row.values.state.peak;
     all.masses[all.count] = row.values.state.mass;

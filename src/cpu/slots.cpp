@@ -27,10 +27,11 @@ int threads_of(const core::SlotCopy& copy) {
   return threads_to_move(copy.tokens * (bytes_of(cache, cache.latent) + bytes_of(cache, cache.rope)));
 }
 
-void write_integers(const core::PagedCache& cache, const core::AffineEncoder& encoder, std::span<const float> values,
+void write_integers(const core::PagedCache& cache, const core::AffineEncoder encoder, std::span<const float> values,
                     std::byte* codes) {
   if (cache.format == core::Format::kInt8) {
-    for (const float value : values) *codes++ = static_cast<std::byte>(encoder.code(value));
+#pragma omp simd
+    for (std::size_t i = 0; i < values.size(); ++i) codes[i] = static_cast<std::byte>(encoder.code(values[i]));
     return;
   }
   for (; !values.empty(); values = values.subspan(core::kCodeRun), codes += sizeof(std::uint32_t)) {
@@ -72,8 +73,7 @@ class Appender {
     rotation_of(token).apply(rope);
     if (core::is_packed_fp8(cache_.format))
       return routines_.narrow(rope, 1, cache_.rope.width, cache_.dtype, cached_rope);
-    const float scale = core::read_scale(cache_, place, 0);
-    for (int i = 0; i < cache_.rope.width; ++i) cached_rope[i] = std::byte{core::quantize(rope[i], scale)};
+    routines_.quantize(rope, cache_.rope.width, core::read_scale(cache_, place, 0), cached_rope);
   }
 
  private:

@@ -78,6 +78,11 @@ inline float scale_for(const float* values, int count) {
   return core::group_scale(largest);
 }
 
+inline void quantize(const float* values, int count, float scale, std::byte* codes) {
+#pragma omp simd
+  for (int index = 0; index < count; ++index) codes[index] = std::byte{core::quantize(values[index], scale)};
+}
+
 inline void encode(const float* values, const core::PagedCache& cache, core::KeyPlace place) {
   std::byte* codes = cache.latent.at(place.page, place.row);
   const bool is_fixed = core::has_fixed_scale(cache);
@@ -85,8 +90,7 @@ inline void encode(const float* values, const core::PagedCache& cache, core::Key
   for (int group = 0; group < cache.scales.width; ++group, values += width, codes += width) {
     const float scale = is_fixed ? core::read_scale(cache, place, group) : scale_for(values, width);
     if (!is_fixed) core::write_scale(cache, place, group, scale);
-#pragma omp simd
-    for (int index = 0; index < width; ++index) codes[index] = std::byte{core::quantize(values[index], scale)};
+    quantize(values, width, scale, codes);
   }
 }
 
