@@ -27,8 +27,6 @@ def _require_equal(found: NDArray[Any], expected: NDArray[Any]) -> None:
 class CopyWorkload(Workload):
     """These operators have no plan and no choice of kernel, so a workload makes its own calls."""
 
-    has_peers = False
-
     def __init__(self, shape: CopyShape, machine: Machine) -> None:
         super().__init__(shape, machine, buffer_sets(shape))
         self.kernel = shape.operator

@@ -106,8 +106,6 @@ class DenseWorkload(LatentWorkload):
 class QuantisedDenseWorkload(DenseWorkload):
     """`append` encodes the same pages into each buffer set's cache."""
 
-    has_peers = False
-
     def __init__(self, shape: MlaShape, machine: Machine) -> None:
         super().__init__(shape, machine)
         if shape.q_dtype == "e4m3":

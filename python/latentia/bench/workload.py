@@ -62,8 +62,6 @@ def scattered(size: int, count: int) -> NDArray[np.int64]:
 
 
 class Workload(ABC):
-    has_peers = True  # some peer's adapter may be able to read its inputs
-
     def __init__(self, shape: OperatorShape, machine: Machine, sets: int) -> None:
         self.shape = shape
         self.machine = machine

@@ -100,7 +100,7 @@ def _case_table(rows: dict[str, list[dict[str, str]]]) -> Table:
     return table
 
 
-def _totals(groups: dict[str, list[tuple[Case, Result]]]) -> dict[str, Outcomes]:
+def totals(groups: dict[str, list[tuple[Case, Result]]]) -> dict[str, Outcomes]:
     """The sets of cases that span several groups."""
     every = [outcome for members in groups.values() for outcome in members if outcome[1].ratio]
     q8 = [outcome for outcome in every if isinstance(outcome[0].shape, Q8Shape)]
@@ -112,7 +112,7 @@ def _totals(groups: dict[str, list[tuple[Case, Result]]]) -> dict[str, Outcomes]
 def _group_table(groups: dict[str, list[tuple[Case, Result]]]) -> Table:
     numbers = ("Cases with a peer", "Geometric mean", "Lowest ratio")
     table = new_table(["Group", *numbers], numeric=numbers)
-    for group, outcomes in (*groups.items(), *_totals(groups).items()):
+    for group, outcomes in (*groups.items(), *totals(groups).items()):
         if ratios := [result.best_peer_us / result.us for _, result in outcomes if result.best_peer_us and result.us]:
             table.add_row(group, str(len(ratios)), f"{statistics.geometric_mean(ratios):.2f}x", f"{min(ratios):.2f}x")
     return table

@@ -8,51 +8,56 @@ import flash_attn_interface
 
 from latentia.bench.attention import AttentionWorkload
 from latentia.bench.dense import DenseWorkload
-from latentia.bench.machines import Call
-from latentia.bench.shapes import DenseShape
-from latentia.bench.workload import Contender
+from latentia.bench.machines import Call, Tensor
+from latentia.bench.shapes import DenseShape, LatentShape
+from latentia.bench.workload import Contender, LatentWorkload
 
 
 def _mask(shape: DenseShape) -> dict[str, Any]:
     return {"causal": shape.causal, "window_size": (shape.window - 1, 0) if shape.window else (-1, -1)}
 
 
-def _dense_forms(work: DenseWorkload) -> Iterator[Contender]:
-    """The rotary part is its query and key, and the latent part its `qv` and value."""
-    shape = work.shape
-    if shape.rope_dim != 64:
-        return
-    mask = _mask(shape)
-    schedule = flash_attn_interface.get_scheduler_metadata(
-        batch_size=shape.batch,
-        max_seqlen_q=shape.q_len,
-        max_seqlen_k=work.page_table.shape[1] * shape.page_size,
+def mla_schedule(shape: LatentShape, q: Tensor, page_size: int, table: Tensor, lengths: Tensor, **mask: Any) -> Tensor:
+    return flash_attn_interface.get_scheduler_metadata(
+        batch_size=len(q),
+        max_seqlen_q=q.shape[1],
+        max_seqlen_k=table.shape[1] * page_size,
         num_heads_q=shape.heads,
         num_heads_kv=1,
         headdim=shape.rope_dim,
         headdim_v=shape.latent_dim,
-        cache_seqlens=work.kv_lengths,
-        qkv_dtype=work.q.dtype,
-        page_size=shape.page_size,
+        cache_seqlens=lengths,
+        qkv_dtype=q.dtype,
+        page_size=page_size,
         **mask,
     )
 
+
+def mla_call(work: LatentWorkload, q: Tensor, pages: Tensor, page_table: Tensor, **options: Any) -> Call:
+    """The rotary part is its query and key, and the latent part its `qv` and value."""
+    q_latent, q_rope = (part.contiguous() for part in work.split(q))
+    latent, rope = work.split(pages.unsqueeze(2))
+    return functools.partial(
+        flash_attn_interface.flash_attn_with_kvcache,
+        q_rope,
+        rope,
+        latent,
+        qv=q_latent,
+        page_table=page_table,
+        softmax_scale=work.shape.scale,
+        **options,
+    )
+
+
+def _dense_forms(work: DenseWorkload) -> Iterator[Contender]:
+    shape, lengths = work.shape, work.kv_lengths
+    if shape.rope_dim != 64:
+        return
+    mask = _mask(shape)
+    schedule = functools.cache(lambda: mla_schedule(shape, work.q, shape.page_size, work.page_table, lengths, **mask))
+
     def new_call(_: int) -> Call:
-        q, pages, page_table = work.new_inputs()
-        q_latent, q_rope = (part.contiguous() for part in work.split(q))
-        latent, rope = work.split(pages.unsqueeze(2))
-        return functools.partial(
-            flash_attn_interface.flash_attn_with_kvcache,
-            q_rope,
-            rope,
-            latent,
-            qv=q_latent,
-            cache_seqlens=work.kv_lengths,
-            page_table=page_table,
-            softmax_scale=shape.scale,
-            scheduler_metadata=schedule,
-            **mask,
-        )
+        return mla_call(work, *work.new_inputs(), cache_seqlens=lengths, scheduler_metadata=schedule(), **mask)
 
     yield Contender("flash_attn_with_kvcache", new_call)
 

@@ -1,0 +1,186 @@
+"""Markdown tables. A page asks for one with `<!-- table: KIND GROUP ... -->`, and it follows that line."""
+
+import dataclasses
+import re
+import statistics
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+
+from benchmarks.runs import TITLES, Runs, in_groups, library_name, result_of
+from latentia.bench.cases import Case, Result
+from latentia.bench.runner import FLOAT_YARDSTICK, peer_times
+from latentia.bench.shapes import AttentionShape, DualPathShape
+from latentia.cli.report import Outcomes, label, totals
+
+Row = dict[str, str]  # cells under their headers. One may be empty or missing
+
+_MARKED_TABLE = re.compile(r"^(<!-- table: (.*) -->\n)(?:\|.*\n)*", re.MULTILINE)
+_TEXT_COLUMNS = ("Case", "Group", "Kernel", "Call", "Operator", "Furthest case", "Failure")
+
+
+def _markdown(rows: list[Row]) -> str:
+    headers = dict.fromkeys(header for row in rows for header in row)
+    filled = [header for header in headers if any(row.get(header) for row in rows)]
+    alignments = ["---" if header in _TEXT_COLUMNS else "--:" for header in filled]
+    lines = [filled, alignments, *([row.get(header, "") for header in filled] for row in rows)]
+    return "".join(f"| {' | '.join(cells)} |\n" for cells in lines) if rows else ""
+
+
+def _us(us: float | None) -> str:
+    return "" if us is None else f"{us:.{1 if us < 1000 else 0}f}"
+
+
+def _ms(us: float | None) -> str:
+    return "" if us is None else f"{us / 1000:.2f}"
+
+
+def _ratio(peer_us: float | None, us: float | None) -> str:
+    """A loss is bold."""
+    if peer_us is None or us is None:
+        return ""
+    return f"{peer_us / us:.2f}" if round(peer_us / us, 2) >= 1 else f"**{peer_us / us:.2f}**"
+
+
+def _change(us: float | None, base_us: float | None) -> str:
+    return "" if us is None or base_us is None else f"{round(100 * (us / base_us - 1)):+d}%"
+
+
+def _best_peer(result: Result, unit: Callable[[float | None], str]) -> str:
+    return "" if result.best_peer is None else f"{library_name(result.best_peer)} {unit(result.best_peer_us)}"
+
+
+def _titled(outcomes: Outcomes, groups: Iterable[str], row_of: Callable[[Case, Result], Row]) -> Iterator[Row]:
+    members = in_groups(outcomes, *groups)
+    for group, found in members.items():
+        if len(members) > 1:
+            yield {"Case": f"*{TITLES.get(group, group)}*"}
+        for case, result in found:
+            yield {"Case": label(case)} | row_of(case, result) | {"Failure": result.error or result.skipped or ""}
+
+
+def _h100_cases(runs: Runs, *groups: str) -> Iterator[Row]:
+    def row_of(case: Case, result: Result) -> Row:
+        live_us = result_of(case, runs.h100_peers).live_us or {}
+        live = min(live_us, key=live_us.__getitem__, default=None)
+        variants = {name: _us(timed["us"]) for name, timed in (result.variants or {}).items()}
+        return {
+            "Kernel": f"`{result.kernel}`" if result.kernel else "",
+            "us": _us(result.us),
+            "Recorded peer": _best_peer(result, _us),
+            "Ratio": _ratio(result.best_peer_us, result.us),
+            "Live peer": f"{library_name(live)} {_us(live_us[live])}" if live else "",
+            "Live ratio": _ratio(live_us[live], result.us) if live else "",
+            "After a foreign kernel": _us(result.after_foreign_us),
+            "`batch_invariant`": _change(result_of(case, runs.h100_batch_invariant).us, result.us),
+            "One FlashMLA call": _us(case.recorded_us.get("flashmla")) if isinstance(case.shape, DualPathShape) else "",
+            "fp32 x": variants.get("fp32", ""),
+            "int8": variants.get("int8", ""),
+            "cuBLAS, bf16": _us(peer_times(case, result).get(FLOAT_YARDSTICK)),
+        }
+
+    return _titled(runs.h100, groups, row_of)
+
+
+def _sink_costs(runs: Runs, group: str) -> Iterator[Row]:
+    members = in_groups(runs.h100, group).get(group, [])
+    for case, result in members:
+        if isinstance(case.shape, AttentionShape) and case.shape.has_sinks:
+            plain = dataclasses.replace(case, shape=dataclasses.replace(case.shape, sink_tokens=0, sink_logits=False))
+            plain_us = result_of(plain, members).us
+            yield {"Case": label(case), "Without sinks, us": _us(plain_us), "With them": _change(result.us, plain_us)}
+
+
+def _cpu_cases(runs: Runs, *groups: str) -> Iterator[Row]:
+    def row_of(case: Case, epyc: Result) -> Row:
+        xeon = result_of(case, runs.xeon)
+        return {
+            "EPYC": _ms(epyc.us),
+            "EPYC's peer": _best_peer(epyc, _ms),
+            "EPYC's ratio": _ratio(epyc.best_peer_us, epyc.us),
+            "Xeon": _ms(xeon.us),
+            "Xeon's peer": _best_peer(xeon, _ms),
+            "Xeon's ratio": _ratio(xeon.best_peer_us, xeon.us),
+        }
+
+    return _titled(runs.epyc, groups, row_of)
+
+
+def _mean(outcomes: Outcomes, time_of: Callable[[Result], float | None] = lambda result: result.us) -> str:
+    """The geometric mean of the ratios, and the lowest."""
+    ratios = [result.best_peer_us / us for _, result in outcomes if result.best_peer_us and (us := time_of(result))]
+    return f"{statistics.geometric_mean(ratios):.2f} ({min(ratios):.2f})" if ratios else ""
+
+
+def _h100_means(runs: Runs) -> Iterator[Row]:
+    def with_totals(outcomes: Outcomes) -> dict[str, Outcomes]:
+        groups = in_groups([outcome for outcome in outcomes if outcome[1].ratio], *TITLES)
+        return {**groups, **totals(groups)}
+
+    fastest = with_totals(runs.against_every_peer())
+    for group, outcomes in with_totals(runs.h100).items():
+        yield {
+            "Group": TITLES.get(group, f"**{group}**"),
+            "Cases": str(len(outcomes)),
+            "Against the recorded peers": _mean(outcomes),
+            "Against the fastest, recorded or live": _mean(fastest[group]),
+            "The same, after a foreign kernel": _mean(fastest[group], lambda result: result.after_foreign_us),
+        }
+
+
+def _cpu_means(runs: Runs) -> Iterator[Row]:
+    xeon = in_groups(runs.xeon, *TITLES)
+    for group, outcomes in in_groups(runs.epyc, *TITLES).items():
+        if all(result.ratio for _, result in outcomes):
+            yield {"Group": TITLES[group], "EPYC": _mean(outcomes), "Xeon": _mean(xeon.get(group, []))}
+
+
+def _host_times(runs: Runs) -> Iterator[Row]:
+    times = defaultdict(list)
+    for case, result in runs.h100:
+        if case.shape and result.host_us and result.host_planned_us:
+            times[case.shape.operator].append((result.host_us, result.host_planned_us))
+    for operator, pairs in times.items():
+        plain, planned = (_us(statistics.median(column)) for column in zip(*pairs, strict=True))
+        yield {"Call": f"`{operator}`", "With `out`": plain, "With `lse`, `plan` and `workspace` too": planned}
+
+
+def _drawn_cases(runs: Runs) -> Iterator[Row]:
+    for op, drawn in in_groups(runs.h100_drawn, *sorted({case.group for case, _ in runs.h100_drawn})).items():
+        timed = [(result.of_allowed, result.us, case) for case, result in drawn if result.of_allowed and result.us]
+        row = {"Operator": f"`{op}`", "Cases": str(len(drawn)), "Refused or failed": str(len(drawn) - len(timed) or "")}
+        if timed:
+            _, worst_us, worst = max(timed, key=lambda entry: entry[0])
+            over_floors = [us / case.line["floor_us"] for _, us, case in timed]
+            row |= {
+                "Median over the floor": f"{statistics.median(over_floors):.2f}",
+                "Over the allowance": str(sum(share > 1 for share, _, _ in timed)),
+                "Furthest case": label(worst),
+                "us": _us(worst_us),
+                "Floor, us": _us(worst.line["floor_us"]),
+            }
+        yield row
+
+
+_KINDS: dict[str, Callable[..., Iterator[Row]]] = {
+    "h100": _h100_cases,
+    "h100_means": _h100_means,
+    "sink_costs": _sink_costs,
+    "host_times": _host_times,
+    "drawn": _drawn_cases,
+    "cpu": _cpu_cases,
+    "cpu_means": _cpu_means,
+}
+
+
+def with_tables(page: str, runs: Runs) -> str:
+    """Raises ValueError unless the page's marks name each measured group exactly once."""
+    named = sorted(group for _, words in _MARKED_TABLE.findall(page) for group in words.split()[1:])
+    measured = {case.group for case, _ in (*runs.h100, *runs.epyc, *runs.xeon)}
+    if wrong := sorted(group for group in {*named, *measured} if named.count(group) != (group in measured)):
+        raise ValueError(f"each measured group must be in one table, and no other; these are not: {', '.join(wrong)}")
+
+    def rewrite(mark: re.Match[str]) -> str:
+        kind, *groups = mark[2].split()
+        return mark[1] + _markdown(list(_KINDS[kind](runs, *groups)))
+
+    return _MARKED_TABLE.sub(rewrite, page)
