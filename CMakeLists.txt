@@ -6,6 +6,7 @@ set(LATENTIA_SINK_MODES "none,both" CACHE STRING "Sink modes of the GPU's attent
 option(LATENTIA_PYTHON "Build the library that the Python package loads" OFF)
 option(LATENTIA_TESTS "Build the C++ tests" OFF)
 option(LATENTIA_WERROR "Fail on compiler warnings, and on register spills in a GPU kernel" OFF)
+option(LATENTIA_SANITIZE "Check the host's code with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
 
 if(NOT CMAKE_BUILD_TYPE AND PROJECT_IS_TOP_LEVEL)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
@@ -31,6 +32,11 @@ target_include_directories(latentia_internal INTERFACE src include)
 target_include_directories(latentia_internal SYSTEM INTERFACE "${LATENTIA_DLPACK_INCLUDE_DIR}")
 target_compile_options(latentia_internal INTERFACE
   "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers;$<$<BOOL:${LATENTIA_WERROR}>:-Werror>>")
+if(LATENTIA_SANITIZE)
+  set(sanitizers -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all)
+  target_compile_options(latentia_internal INTERFACE "$<$<COMPILE_LANGUAGE:CXX>:${sanitizers};-O1;-g1>")
+  target_link_options(latentia_internal INTERFACE ${sanitizers})
+endif()
 
 add_subdirectory(src/cpu)
 if(LATENTIA_WITH_CUDA)

@@ -12,6 +12,11 @@ export PIP_DISABLE_PIP_VERSION_CHECK := 1
 
 PIP_INSTALL := $(VENV)/bin/python -m pip install --quiet --no-warn-conflicts
 HAS_GPU := $(shell nvidia-smi --list-gpus >/dev/null 2>&1 && echo yes)
+CTEST := ctest --parallel $(JOBS) --output-on-failure --no-tests=error --test-dir
+# Workers share the cores and any GPU, so their idle threads must not spin.
+PYTEST := OMP_WAIT_POLICY=passive pytest --numprocesses $(JOBS) --maxprocesses 4 --dist loadfile
+SANITIZED := $(BUILD)/sanitize
+SANITIZED_TESTS := sanitizer or random or bad_values or limits
 PREFIX_FOR_EXAMPLE := $(abspath $(BUILD))/prefix
 
 LIST_SOURCES := find include src tests examples -name '*.h' -o -name '*.cpp' -o -name '*.cuh' -o -name '*.cu'
@@ -20,7 +25,7 @@ LIST_SOURCES := find include src tests examples -name '*.h' -o -name '*.cpp' -o 
 install = $(PIP_INSTALL) --no-build-isolation --editable '.$(1)' --config-settings=build-dir=$(BUILD)/$(2) $(3)
 define_cmake = --config-settings=cmake.define.$(1)
 
-.PHONY: demo install build test lint format wheel clean
+.PHONY: demo install build test sanitize lint format wheel clean
 .NOTPARALLEL:
 
 demo: install
@@ -40,12 +45,24 @@ build: $(VENV)/.build-tools
 	cmake --build $(BUILD)/all
 
 test: build
-	ctest --test-dir $(BUILD)/all --output-on-failure --no-tests=error
+	$(CTEST) $(BUILD)/all
 	cmake --install $(BUILD)/all --prefix $(PREFIX_FOR_EXAMPLE)
 	cmake -S examples/cpp -B $(BUILD)/example -G Ninja -DCMAKE_PREFIX_PATH=$(PREFIX_FOR_EXAMPLE)
 	cmake --build $(BUILD)/example
 	$(BUILD)/example/decode
-	pytest
+	$(PYTEST)
+
+# The CPU's code under AddressSanitizer and UndefinedBehaviorSanitizer. Without its site hooks (-S), Python imports
+# this copy of the package instead of the editable one. It frees little at exit, so only the C++ tests look for leaks.
+sanitize: build
+	cmake -S . -B $(SANITIZED) -G Ninja -DLATENTIA_SANITIZE=ON -DLATENTIA_CUDA=OFF -DLATENTIA_PYTHON=ON -DLATENTIA_TESTS=ON
+	cmake --build $(SANITIZED)
+	$(CTEST) $(SANITIZED)
+	cmake -E copy_directory python $(SANITIZED)/site
+	cmake --install $(SANITIZED) --component python --prefix $(SANITIZED)/site
+	export PYTHONPATH=$(abspath $(SANITIZED))/site:$$(python -c 'import site; print(*site.getsitepackages(), sep=":")'); \
+	  export LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) libstdc++.so.6" ASAN_OPTIONS=detect_leaks=0; \
+	  python -S -m pytest --capture=sys -m 'not (gpu or gigabytes)' -k 'not torch and ($(SANITIZED_TESTS))'
 
 lint: $(VENV)/.lint-tools
 	$(LIST_SOURCES) | xargs clang-format --dry-run --Werror

@@ -47,6 +47,8 @@ class _Reader(gguf.GGUFReader):
         self.entries = {}
         for field in fields:
             dims, kind, offset = field.parts[3:]
+            if offset[0] % self.alignment != 0:
+                raise ValueError(f"{field.name} has the offset {offset[0]}, which is no multiple of {self.alignment}")
             self.entries[field.name] = _Entry(
                 int(kind[0]), tuple(dims.tolist()[::-1]), int(start_offs) + int(offset[0])
             )
@@ -123,7 +125,7 @@ def _parsed(path: Path, size: int, version: tuple[int, ...]) -> _Listing:
     except _PastTheEndError:
         raise ValueError(f"{path} is truncated or damaged: its {size} bytes end within its header") from None
     except (KeyError, ValueError) as error:
-        raise ValueError(f"{path} has a header that the gguf package cannot read: {error}") from None
+        raise ValueError(f"{path} has a header that cannot be read: {error}") from None
     if reader.byte_order != "I":
         raise ValueError(f"{path} is big-endian; convert it with gguf-convert-endian")
 

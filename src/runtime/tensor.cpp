@@ -74,8 +74,11 @@ Tensor::Tensor(Name name, const DLTensor* tensor) : name_(name) {
   for (int axis = shape_.rank - 1; axis >= 0; --axis) {
     const bool is_stepped = tensor->strides != nullptr && shape_[axis] > 1 && !empty_;
     strides_.values[axis] = is_stepped ? tensor->strides[axis] : packed;
-    if (__builtin_mul_overflow(strides_[axis], shape_[axis], &packed)) {
-      reject(name, " has shape ", shape_, "; its offsets must fit in 64 bits");
+    // In bytes, with room to add the offsets along every axis.
+    std::int64_t reach = 0;
+    if (__builtin_mul_overflow(strides_[axis], shape_[axis], &packed) ||
+        __builtin_mul_overflow(packed, kMaxRank * element_bytes_, &reach)) {
+      reject(name, " has shape ", shape_, " and the stride ", strides_[axis], "; its offsets must fit in 64 bits");
     }
   }
 

@@ -73,7 +73,8 @@ class OperatorCall:
 
     def _prepare(self):
         self.plan = getattr(lt, f"plan_{self.operator}")(**self.arguments)
-        self.arguments["workspace"] = self.memory.blank((self.plan.workspace_bytes,), np.uint8)
+        has_one_path = self.operator != "dual_path_mla" and not self.arguments.get("shared_prefix")
+        self.arguments["workspace"] = self.memory.workspace(self.plan.workspace_bytes, has_one_path)
 
     def move_to(self, kernel):
         """Whether the kernel serves this call. If so it runs it from now on, with NaN in the results and workspace."""
@@ -101,6 +102,9 @@ class OperatorCall:
 
     def result(self):
         return self.memory.get_all(self._results)
+
+    def result_later(self):
+        return self.memory.get_later(self._results)
 
     def fill_results(self, value):
         for tensor in self._results:

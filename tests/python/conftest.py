@@ -51,11 +51,11 @@ ON_GPU = [pytest.mark.gpu, pytest.mark.skipif(GPU is None, reason=NO_GPU)]
 def pytest_addoption(parser):
     parser.addoption("--random-cases", type=int, default=150, help="how many cases test_random_calls.py draws")
     parser.addoption("--random-seed", type=int, default=0, help="the seed of the first; the others count on from it")
-    parser.addoption("--unwritten", action="store_true", help="do not poison memory, so that initcheck can follow it")
+    parser.addoption("--initcheck", action="store_true", help="prepare memory for compute-sanitizer's initcheck")
 
 
 def pytest_configure(config):
-    Memory.poisons = not config.getoption("--unwritten")
+    Memory.is_under_initcheck = config.getoption("--initcheck")
     config.addinivalue_line("markers", "gpu: runs on a GPU")
     config.addinivalue_line("markers", "gigabytes: reserves about 9 GB, of which it touches little")
     config.addinivalue_line("markers", "sparse: tests lt.sparse_mla")

@@ -1,5 +1,6 @@
 """Tensors for tests, in NumPy or PyTorch, each inside a larger buffer whose other bytes must stay untouched."""
 
+import ctypes
 import math
 import os
 
@@ -10,8 +11,10 @@ BF16, FP16, FP32 = np.dtype(ml_dtypes.bfloat16), np.dtype(np.float16), np.dtype(
 
 POISON = 0xFF  # NaN in every floating-point type, and -1 in every index type
 ALIGNMENT = 256
-# compute-sanitizer is run with PyTorch's allocator off, and finds stray reads only if buffers have their exact size.
-GUARD_BYTES = 0 if os.environ.get("PYTORCH_NO_CUDA_MEMORY_CACHING") else 4096
+_FORBID_FOR_ASAN = getattr(ctypes.CDLL(None), "__asan_poison_memory_region", None)
+# A checker finds stray reads only if buffers have their exact size. The variable is set for compute-sanitizer.
+GUARD_BYTES = 0 if _FORBID_FOR_ASAN or os.environ.get("PYTORCH_NO_CUDA_MEMORY_CACHING") else 4096
+HINT_BYTES = 20 * 1024 + ALIGNMENT  # at the start of a workspace
 GAP = 8  # elements; keeps rows aligned to 16 bytes
 
 
@@ -48,7 +51,7 @@ class Memory:
     """Hands out guarded tensors. Subclasses supply the few operations that differ between array libraries."""
 
     on_gpu = False
-    poisons = True
+    is_under_initcheck = False
 
     def __init__(self):
         self._buffers = []
@@ -66,10 +69,20 @@ class Memory:
         span = last_element + 1 if math.prod(shape) else 1
         first = GUARD_BYTES // dtype.itemsize + shift
         buffer = self.uninitialised(((first + span) * dtype.itemsize + GUARD_BYTES,), np.uint8)
-        if self.poisons:
+        if self.is_under_initcheck:  # it sees no write by PyTorch's kernels
+            self.write(buffer, np.full(len(buffer), POISON, np.uint8))
+        else:
             buffer[...] = POISON
-            self._buffers.append((buffer, self.view(buffer, f"i{dtype.itemsize}", shape, strides, first)))
+        self._buffers.append((buffer, self.view(buffer, f"i{dtype.itemsize}", shape, strides, first)))
         return self.view(buffer, dtype, shape, strides, first)
+
+    def workspace(self, size, has_one_table=True):
+        """For initcheck it is left unwritten, but for the tables of hints, which kernels may read before any write."""
+        if not (self.is_under_initcheck and has_one_table):
+            return self.blank((size,), np.uint8)
+        workspace = self.uninitialised((size,), np.uint8)
+        self.write(workspace[:HINT_BYTES], np.full(min(size, HINT_BYTES), POISON, np.uint8))
+        return workspace
 
     def put(self, values, layout="packed", shift=0):
         if values is None:
@@ -85,6 +98,11 @@ class Memory:
 
     def get_all(self, tensors):
         return tuple(self.get(tensor) for tensor in tensors)
+
+    def get_later(self, tensors):
+        """A function that returns the tensors' values as they are now, so that a GPU is waited for only then."""
+        values = self.get_all(tensors)
+        return lambda: values
 
     def release(self):
         """Poisons every tensor again, after which any other byte in a buffer is a stray write."""
@@ -104,8 +122,12 @@ class NumpyMemory(Memory):
 
     def uninitialised(self, shape, dtype):
         size = math.prod(shape) * np.dtype(dtype).itemsize
-        buffer = np.empty(size + ALIGNMENT, np.uint8)
-        return buffer[-buffer.ctypes.data % ALIGNMENT :][:size].view(dtype).reshape(shape)
+        buffer = np.empty(size + 4 * ALIGNMENT, np.uint8)  # NumPy would reuse a smaller one without telling ASan
+        first = -buffer.ctypes.data % ALIGNMENT
+        if _FORBID_FOR_ASAN:
+            for spare in (buffer[:first], buffer[first + size :]):
+                _FORBID_FOR_ASAN(ctypes.c_void_p(spare.ctypes.data), ctypes.c_size_t(spare.size))
+        return buffer[first : first + size].view(dtype).reshape(shape)
 
     def write(self, tensor, values):
         tensor[...] = values
@@ -131,6 +153,7 @@ class TorchMemory(Memory):
         self.torch = torch
         self.device = torch.device(device)
         self.on_gpu = self.device.type == "cuda"
+        self.queues_writes = False  # saves waits for a GPU, but leaves other streams unordered with the writes
 
     def dtype(self, dtype):
         return getattr(self.torch, np.dtype(dtype).name)
@@ -142,16 +165,24 @@ class TorchMemory(Memory):
         return self._from_numpy(NumpyMemory().uninitialised(shape, dtype))
 
     def write(self, tensor, values):
-        tensor.copy_(self._from_numpy(np.array(values, order="C")))
+        source = self._from_numpy(np.array(values, order="C"))
+        is_queued = self.on_gpu and self.queues_writes
+        tensor.copy_(source.pin_memory() if is_queued else source, non_blocking=is_queued)
 
     def get(self, tensor):
         assert tensor.device == self.device
         dtype = np.dtype(str(tensor.dtype).removeprefix("torch."))
         return tensor.view(self.dtype(f"i{dtype.itemsize}")).cpu().numpy().copy().view(dtype)
 
+    def get_later(self, tensors):
+        copies = [tensor.clone(memory_format=self.torch.contiguous_format) for tensor in tensors]
+        return lambda: self.get_all(copies)
+
     def sibling(self):
         """Memory of the same kind, whose tensors outlive this one's release."""
-        return TorchMemory(self.torch, self.device)
+        sibling = TorchMemory(self.torch, self.device)
+        sibling.queues_writes = self.queues_writes
+        return sibling
 
     def _numbers(self, scalars):
         """In one copy, so that a GPU is waited for once."""

@@ -101,21 +101,27 @@ class Draws(random.Random):
 
 
 def on_several_kernels(draws, call, check, operator=None):
-    """Calls `check` with the kernel that selection takes, and then with others that serve the call."""
-    ran = [call.plan.kernel]
-    others = [kernel for kernel in kernels_of(operator or call.operator, call.memory) if kernel not in ran]
-    draws.shuffle(others)
-    draws.noted(kernel=ran[0])
-    check()
-    for kernel in others:
-        if len(ran) <= FORCED_KERNELS and call.move_to(kernel):
-            ran.append(draws.noted(kernel=kernel)["kernel"])
-            check()
-    return ran
+    """Gives `check` the results of the kernel that selection takes, and of others that serve the call."""
+    results = {}
+
+    def launch():
+        draws.noted(launched=call.plan.kernel)
+        call.launch()
+        results[call.plan.kernel] = call.result_later()
+
+    launch()
+    others = [kernel for kernel in kernels_of(operator or call.operator, call.memory) if kernel not in results]
+    for kernel in draws.sample(others, len(others)):
+        if len(results) <= FORCED_KERNELS and call.move_to(kernel):
+            launch()
+    for kernel, result in results.items():
+        draws.noted(checked=kernel)
+        check(*result())
+    return list(results)
 
 
 def check_attention_call(draws, call, case, operator=None):
-    return on_several_kernels(draws, call, lambda: case.expected.check(*call.run()), operator)
+    return on_several_kernels(draws, call, lambda *result: case.expected.check(*result), operator)
 
 
 def mla(draws, memory):
@@ -244,7 +250,7 @@ def q8_matmul(draws, memory):
     )
     target = Q8Target(None, memory, **draws.noted(activations=draws.one_of(None, None, "int8")))
     call = target.call(q8_cases.random_case(**shape), **options)
-    return on_several_kernels(draws, call, call.check)
+    return on_several_kernels(draws, call, lambda out: call.check_values(call.case, out))
 
 
 def merge_parts(draws, memory):

@@ -144,3 +144,9 @@ def test_memory_does_not_grow_with_the_file(monkeypatch):
         return size
 
     assert peak(400) < 1.5 * peak(50)
+
+
+@pytest.mark.parametrize(("written", "count"), [("7.0", 7), ("7,00", 7), ("1,000", 1000), ("1.000,0", 1000)])
+def test_count_of_launches_as_a_spreadsheet_writes_it(written, count):
+    text = text_of("summary").replace('"9.0","1",', f'"9.0","{written}",')
+    assert {launch.count for launch in launches_in(text)} == {count}

@@ -174,3 +174,10 @@ def test_bad_gather_is_explained(memory):
     if memory.checks_values:
         with pytest.raises(ValueError, match="kv_offsets gives request 2"):
             requests.gather(tokens=31)
+
+
+def test_more_requests_than_a_grid_dimension_holds(memory):
+    pool, pages = Fp8Pool(memory, NARROW_VARIANTS[1].but(page_size=1)), np.arange(65537) % 80
+    given = {"page_table": memory.put(pages[:, None]), "kv_offsets": memory.put(np.arange(len(pages) + 1))}
+    gathered = np.concatenate(memory.get_all(pool.cache.gather(**given, tokens=len(pages))), axis=-1)
+    assert_same_bits([gathered], [pool.gathered_rows()[pages]])

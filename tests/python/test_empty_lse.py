@@ -6,7 +6,7 @@ import attention_cases
 import numpy as np
 import pytest
 import sparse_cases
-from cases import random_case
+from cases import assert_rows, random_case
 from memory import FP16, FP32, assert_same_bits
 from storage import FP8_656
 
@@ -42,3 +42,13 @@ def test_merge(memory):
     lse[1] = -math.inf
     parts = [(memory.put(np.ones((3, 5, 72), FP16)), memory.put(lse))] * 2
     check_replaces(lambda **options: memory.get_all(lt.merge(parts, **options)))
+
+
+@pytest.mark.parametrize("empty_lse", [-math.inf, math.inf])
+def test_merge_reads_no_output_of_an_empty_part(memory, empty_lse):
+    """The others hold fp16's largest value, so their sum has to be kept in fp32."""
+    values = [(65504, 0), (math.nan, empty_lse), (65504, 0)]
+    parts = [
+        (memory.put(np.full((3, 5, 72), out, FP16)), memory.put(np.full((3, 5), lse, FP32))) for out, lse in values
+    ]
+    assert_rows(memory.get_all(lt.merge(parts)), 65504, math.log(2))

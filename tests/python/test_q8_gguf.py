@@ -36,7 +36,7 @@ def write(path, blocks=BLOCKS, alignment=None, **options):
 
 
 def patch(path, name, part, value):
-    """Overwrites the first number of a tensor's dimensions (part 3) or its type (part 4)."""
+    """Overwrites the first number of a tensor's dimensions (part 3), its type (4) or its offset (5)."""
     reader = gguf.GGUFReader(path, "r+")
     next(tensor for tensor in reader.tensors if tensor.name == name).field.parts[part][0] = value
     reader.data.flush()
@@ -173,3 +173,10 @@ def test_path_that_is_no_file(tmp_path):
         lt.Q8Matrix.from_gguf(tmp_path / "absent.gguf", FIRST)
     with pytest.raises(IsADirectoryError):
         lt.Q8Matrix.from_gguf(tmp_path, FIRST)
+
+
+def test_offset_off_the_alignment_is_not_read(tmp_path):
+    path = write(tmp_path / "model.gguf")
+    patch(path, FIRST, 5, 34)
+    with pytest.raises(ValueError, match=f"{FIRST} has the offset 34, which is no multiple of 32"):
+        lt.Q8Matrix.from_gguf(path, FIRST)

@@ -12,6 +12,7 @@ def pytest_generate_tests(metafunc):
 
 def test_random_call_matches_the_reference(memory, seed, record_property):
     draws = Draws(f"{seed} {memory.device}")
+    memory.queues_writes = True
     try:
         record_property("kernels", ROTA[seed % len(ROTA)](draws, memory))
     except Exception as error:

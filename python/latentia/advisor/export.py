@@ -26,6 +26,7 @@ _NO_VALUE = {"", "n/a", "N/A", "(!) n/a", "nan", "NaN", "-nan", "(!) nan", "no d
 # ncu writes numbers as the locale does. Only a decimal comma can have other than three digits after it.
 # A launch's numbers are matched together, each ending a line.
 _DECIMAL_COMMA = re.compile(r",(\d{1,2}|\d{4,})\n")
+_NOT_OF_A_COUNT = re.compile(r"[.,]00?$|\D")  # a spreadsheet's decimals, and marks between thousands
 _SPACES = "\u00a0\u202f '\u2019"
 _NUMBERS = r"(?:-?(?:\d+|[1-9]\d{{0,2}}(?:[{group}]\d{{2,3}})*[{group}]\d{{3}})(?:[{point}]\d+)?(?:[eE][-+]?\d+)?\n)*+"
 _NOTATIONS = {  # by decimal mark: what numbers look like, and what turns them into Python's form
@@ -129,7 +130,7 @@ class _Table:
     def _new_launch(self, row: list[str]) -> Launch:
         names = ("ID", "Kernel Name", "Grid Size", "Block Size", "Invocations")
         id_, kernel, grid, block, count = (row[self._columns[name]] if name in self._columns else "" for name in names)
-        return Launch(id_, kernel, grid, block, int(re.sub(r"\D", "", count) or 1))
+        return Launch(id_, kernel, grid, block, int(_NOT_OF_A_COUNT.sub("", count) or 1))
 
     def _set_units(self, units: list[str]) -> None:
         # Only metrics' names have "__". The column "Grid Size" is not the metric that has that label.
