@@ -25,7 +25,7 @@ struct WayText {
   std::string_view summary;
 };
 
-constexpr std::array<WayText, 9> kWays{{
+constexpr std::array<WayText, 11> kWays{{
     {"sm90_prefill", "Hopper, whole runs of queries, the longest first"},
     {"sm90_window", "Hopper, the same for narrow heads whose keys fit a tile or two"},
     {"sm90_sliding", "Hopper, equal shares of the queries, for narrow heads in a narrow window"},
