@@ -5,7 +5,7 @@
 
 namespace latentia::gpu {
 
-template <int kTokens, int kPanels, class Element>
+template <int kTokens, class Element>
 class DenseFeed {
   // Blocks that run together share this many tiles of tokens, and so find most of their weights and tokens in L2.
   static constexpr int kBandTiles = 2048 / kTokens;
@@ -54,7 +54,7 @@ class DenseFeed {
     const unsigned band_tiles = min(kBandTiles, division.token_tiles - band * kBandTiles);
     const unsigned row_tile = in_band / band_tiles;
     const int split = params.splits.remainder(blockIdx.x);
-    return {.first_row = static_cast<int>(row_tile * kPanels * core::kQ8PanelRows),
+    return {.first_row = static_cast<int>(row_tile * kTileRows),
             .first_token = static_cast<int>((band * kBandTiles + in_band % band_tiles) * kTokens),
             .steps = {params.splits.quotient(split * division.steps),
                       params.splits.quotient((split + 1) * division.steps)}};

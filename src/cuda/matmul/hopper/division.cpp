@@ -28,7 +28,7 @@ float results_us(float tokens, int splits) { return 0.013F * tokens + (splits > 
 
 // `ways` is the number of splits, or with experts that of the row tiles in a group.
 Q8Division divide_by(const Q8Config& config, const core::Q8Problem& problem, const core::Device& device, int ways) {
-  const int row_tiles = ceil_div(problem.weights.rows, config.rows());
+  const int row_tiles = ceil_div(problem.weights.rows, kTileRows);
   Q8Division division{.blocks = device.processors, .steps = ceil_div(problem.weights.cols, config.stage_columns())};
   if (problem.expert_ids) {
     division.group_tiles = std::min(ways, row_tiles);
@@ -55,7 +55,7 @@ float estimated_us(const Q8Config& config, const core::Q8Problem& problem, const
   const float waves = std::ceil(routing.token_tiles * static_cast<float>(division.row_groups) / clusters);
 
   const auto slices = static_cast<float>(ceil_div(division.steps, division.splits) * config.slices);
-  const float tile_us = (slices * slice_us(tokens) + results_us(tokens, division.splits)) * (config.panels > 8 ? 1.25F : 1);
+  const float tile_us = slices * slice_us(tokens) + results_us(tokens, division.splits);
   const float group_us = static_cast<float>(division.group_tiles) * tile_us * kGatherSlowdown + pairs * kListUsPerPair;
   const float block_us = waves * (problem.expert_ids ? group_us : tile_us);
 

@@ -14,10 +14,9 @@
 
 namespace latentia::gpu {
 
-template <int kTokens, int kPanels, class Element>
+template <int kTokens, class Element>
 class ExpertFeed {
   static constexpr int kLists = 2;
-  static constexpr int kTileRows = kPanels * core::kQ8PanelRows;
   static constexpr int kColumnsAtOnce = kWarpgroupSize / kSlabChunks;
 
   // Where the activations of a thread's columns begin, in chunks.
@@ -39,7 +38,7 @@ class ExpertFeed {
   __device__ __forceinline__ void set_up(const Q8Params& /*params*/) {
     for (List& list : lists_) {
       list.listed.init(kWarpgroupSize);
-      list.stored.init(kPanels * kWarpSize);
+      list.stored.init(kMultiplierThreads);
     }
   }
 

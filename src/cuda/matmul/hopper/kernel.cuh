@@ -2,8 +2,8 @@
 // its register operand and are never stored expanded. The feed (dense_feed.cuh or expert_feed.cuh) supplies jobs and
 // tokens.
 //
-// The first two or three warpgroups are the multipliers. Each warp has one panel of a tile, for all of its tokens.
-// The last warpgroup is the loaders.
+// Warps 0-7, the multipliers, are two warpgroups. Each warp has one panel of a tile, for all of its tokens.
+// Warps 8-11 are the loaders.
 //
 // Columns pass through a ring of stages, each with two mbarriers:
 //
@@ -21,13 +21,13 @@
 
 namespace latentia::gpu {
 
-template <int kConfigIndex, class Element, template <int, int, class> class FeedOf>
+inline constexpr int kQ8Threads = kMultiplierThreads + kWarpgroupSize;
+
+template <int kConfigIndex, class Element, template <int, class> class FeedOf>
 class HopperQ8 {
   static constexpr Q8Config kConfig = kQ8Configs[kConfigIndex];
   static constexpr int kTokens = kConfig.tokens;
-  static constexpr int kPanels = kConfig.panels;
-  static constexpr int kMultipliers = kPanels / kWarpgroupWarps;  // warpgroups
-  using Feed = FeedOf<kTokens, kPanels, Element>;
+  using Feed = FeedOf<kTokens, Element>;
   using Sums = Q8Sums<kTokens>;
   using Stage = RingStage<kConfig.stages>;
 
@@ -38,8 +38,8 @@ class HopperQ8 {
 
   static constexpr int kWarmBlocks = 6;  // more would delay the first loads
 
-  static constexpr int kMultiplierRegisters = kMultipliers == 2 ? 208 : 144;
-  static constexpr int kLoaderRegisters = kMultipliers == 2 ? 88 : 80;
+  static constexpr int kMultiplierRegisters = 208;
+  static constexpr int kLoaderRegisters = 88;
 
   // What a lane has of a stage.
   struct Blocks {
@@ -53,14 +53,13 @@ class HopperQ8 {
   };
 
  public:
-  static constexpr int kThreads = (kMultipliers + 1) * kWarpgroupSize;
-  static constexpr int kRegisters = (kMultipliers * kMultiplierRegisters + kLoaderRegisters) / (kMultipliers + 1);
+  static constexpr int kRegisters = (2 * kMultiplierRegisters + kLoaderRegisters) / 3;
 
   __device__ __forceinline__ void run(const Q8Params& params) {
     cudaTriggerProgrammaticLaunchCompletion();
     set_up(params);
     __syncthreads();
-    if (warp_index() < kPanels) {
+    if (warp_index() < kTilePanels) {
       trade_registers<kRegisters, kMultiplierRegisters>();
       multiply_jobs(params);
     } else {
@@ -75,12 +74,12 @@ class HopperQ8 {
     if (!cute::elect_one_sync()) return;
     if (warp < kConfig.stages) {
       barriers_[warp].loaded.init(1 + Feed::kArrivals);
-      barriers_[warp].drained.init(kPanels * kWarpSize);
+      barriers_[warp].drained.init(kMultiplierThreads);
     }
-    if (warp < kPanels) dealt_[warp].init(1);
-    if (warp == kPanels) feed_.set_up(params);
-    if (warp == kPanels + 1) cute::prefetch_tma_descriptor(&params.codes);
-    if (warp == kPanels + 2) cute::prefetch_tma_descriptor(&params.scales);
+    if (warp < kTilePanels) dealt_[warp].init(1);
+    if (warp == kTilePanels) feed_.set_up(params);
+    if (warp == kTilePanels + 1) cute::prefetch_tma_descriptor(&params.codes);
+    if (warp == kTilePanels + 2) cute::prefetch_tma_descriptor(&params.scales);
     cutlass::arch::fence_barrier_init();
   }
 
@@ -98,7 +97,7 @@ class HopperQ8 {
       for (int step = job.steps.begin; step < job.steps.end; ++step, stage.advance()) {
         auto& [loaded, drained] = barriers_[stage.index];
         drained.wait(stage.phase);
-        constexpr int kSliceBytes = sizeof(slices_[0][0].codes) + sizeof(Q8SliceScales<kPanels>) + Feed::kTransactionBytes;
+        constexpr int kSliceBytes = sizeof(slices_[0][0].codes) + sizeof(Q8SliceScales) + Feed::kTransactionBytes;
         if (loads_weights) loaded.arrive_and_expect_tx(kConfig.slices * kSliceBytes);
 #pragma unroll
         for (int i = 0; i < kConfig.slices; ++i) {
@@ -114,7 +113,7 @@ class HopperQ8 {
       }
     });
     __syncwarp();
-    if (is_split(params)) SplitSums<kTokens, kPanels>::meet();
+    if (is_split(params)) SplitSums<kTokens>::meet();
   }
 
   // Memory starts on a warp's first weights at once, even while the previous kernel runs.
@@ -156,7 +155,6 @@ class HopperQ8 {
       await_batches(sums.values);
       if (!job.steps.empty()) barriers_[stage.previous().index].drained.arrive();
 
-      if (std::is_same_v<Element, __half> && params.factors.data) sums.apply_factors(column_of);
       store_results(params, job, sums, rows, warp, column_of);
     });
     if constexpr (kCanStoreByTma) StagedResults<kTokens>::await_last_store();
@@ -210,14 +208,14 @@ class HopperQ8 {
   }
 
   union {
-    Q8Slice<kTokens, kPanels> slices_[kConfig.stages][kConfig.slices];
-    SplitSums<kTokens, kPanels> split_sums_;
+    Q8Slice<kTokens> slices_[kConfig.stages][kConfig.slices];
+    SplitSums<kTokens> split_sums_;
   };
   struct NoResults {};
-  [[no_unique_address]] std::conditional_t<kCanStoreByTma, StagedResults<kTokens>[kMultipliers], NoResults> results_;
-  Q8SliceScales<kPanels> scales_[kConfig.stages][kConfig.slices];
+  [[no_unique_address]] std::conditional_t<kCanStoreByTma, StagedResults<kTokens>[2], NoResults> results_;
+  Q8SliceScales scales_[kConfig.stages][kConfig.slices];
   Barriers barriers_[kConfig.stages];
-  cutlass::arch::ClusterTransactionBarrier dealt_[kPanels];
+  cutlass::arch::ClusterTransactionBarrier dealt_[kTilePanels];
   Feed feed_;
 };
 
@@ -227,12 +225,12 @@ __global__ void __maxnreg__(Block::kRegisters) hopper_q8(const __grid_constant__
   reinterpret_cast<Block*>(shared)->run(params);
 }
 
-template <int kConfigIndex, class Element, template <int, int, class> class FeedOf>
+template <int kConfigIndex, class Element, template <int, class> class FeedOf>
 void launch_q8_instance(const Q8Params& params, const core::Launch& launch) {
   using Block = HopperQ8<kConfigIndex, Element, FeedOf>;
   static_assert(sizeof(Block) <= 227 * 1024, "a Hopper block's shared memory");
   const Grid grid{.blocks = dim3(params.division.blocks),
-                  .threads = Block::kThreads,
+                  .threads = kQ8Threads,
                   .shared_bytes = sizeof(Block),
                   .cluster = params.division.splits,
                   .starts_early = true};

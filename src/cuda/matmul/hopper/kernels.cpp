@@ -28,12 +28,12 @@ std::string refusal(const core::Q8Problem& problem, const core::Device& device) 
 }
 
 // To TMA, codes are lines of 128 bytes, and everything is 16-bit values.
-void map_weights(const Q8Config& config, Q8Params& params) {
+void map_weights(Q8Params& params) {
   constexpr int kLine = 2 * kBoxColumns;
   constexpr int kBlockLines = core::kQ8CodeBytes / kLine;
   const core::Q8Weights& weights = params.problem.weights;
   const auto panels = [&](int block_bytes) {
-    return MapAxis{weights.panels(), std::int64_t{weights.blocks()} * block_bytes, config.panels};
+    return MapAxis{weights.panels(), std::int64_t{weights.blocks()} * block_bytes, kTilePanels};
   };
   const MapAxis experts{weights.experts, weights.expert_bytes()};
   const MapAxis lines{weights.blocks() * kBlockLines, kLine, kSliceBlocks * kBlockLines};
@@ -53,7 +53,7 @@ Q8Params params_of(const Q8Config& config, const NarrowProblem& narrow, const co
   params.slots = core::Divisor(problem.slots);
   params.splits = core::Divisor(division.splits);
   params.stores_pairs = weights.rows % 2 == 0 && problem.out.is_aligned(2 * core::size_of(problem.out_dtype));
-  map_weights(config, params);
+  map_weights(params);
   if (problem.expert_ids) return params;
 
   encode_map(params.x, problem.x.data, weights.cols, {MapAxis{problem.tokens, problem.x.token_stride, config.tokens}});
@@ -72,9 +72,9 @@ Q8Params params_of(const Q8Config& config, const NarrowProblem& narrow, const co
 template <int kIndex>
 core::Q8Kernel kernel_at() {
   static constexpr Q8Config kConfig = kQ8Configs[kIndex];
-  static const std::string name = "sm90_q8_tokens" + std::to_string(kConfig.tokens) + (kConfig.panels > Q8Config{}.panels ? "_tall" : "");
+  static const std::string name = "sm90_q8_tokens" + std::to_string(kConfig.tokens);
   static const std::string summary =
-      "wgmma on weights expanded in registers, " + std::to_string(kConfig.tokens) + " tokens by " + std::to_string(kConfig.rows()) + " rows a tile";
+      "wgmma on weights expanded in registers, " + std::to_string(kConfig.tokens) + " tokens a tile";
   return {
       .name = name,
       .summary = summary,

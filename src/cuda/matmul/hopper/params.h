@@ -11,6 +11,8 @@
 
 namespace latentia::gpu {
 
+inline constexpr int kTilePanels = 8;  // one for each multiplying warp
+inline constexpr int kTileRows = kTilePanels * core::kQ8PanelRows;
 inline constexpr int kSliceColumns = 64;  // of weights and activations: what one TMA box holds
 inline constexpr int kSliceBlocks = kSliceColumns / core::kQ8Block;
 inline constexpr int kMostExperts = 4096;
@@ -19,12 +21,10 @@ inline constexpr int kMostSplits = 8;                                       // a
 
 struct Q8Config {
   int tokens;  // of a tile
-  int panels = 8;  // of a tile: one for each multiplying warp
   int slices;  // in a stage
   int stages;
   bool stores_by_tma;  // it has shared memory for a tile of 16-bit results
 
-  constexpr int rows() const { return panels * core::kQ8PanelRows; }
   constexpr int stage_columns() const { return slices * kSliceColumns; }
 };
 
@@ -33,8 +33,7 @@ inline constexpr std::array kQ8Configs{Q8Config{.tokens = 32, .slices = 2, .stag
                                        Q8Config{.tokens = 96, .slices = 2, .stages = 5},
                                        Q8Config{.tokens = 128, .slices = 2, .stages = 4},
                                        Q8Config{.tokens = 192, .slices = 1, .stages = 5, .stores_by_tma = true},
-                                       Q8Config{.tokens = 256, .slices = 1, .stages = 4, .stores_by_tma = true},
- Q8Config{.tokens = 128, .panels = 12, .slices = 1, .stages = 6, .stores_by_tma = true}};
+                                       Q8Config{.tokens = 256, .slices = 1, .stages = 4, .stores_by_tma = true}};
 
 // How a product is divided among blocks.
 struct Q8Division {

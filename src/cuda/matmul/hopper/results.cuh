@@ -13,8 +13,6 @@ namespace latentia::gpu {
 
 inline constexpr int kQuadTokens = 8;
 
-__device__ __forceinline__ int first_column(int quad) { return quad * kQuadTokens + lane_index() % 4 * 2; }
-
 template <int kTokens>
 struct Q8Sums {
   static constexpr int kQuads = kTokens / kQuadTokens;
@@ -23,12 +21,6 @@ struct Q8Sums {
 
   __device__ __forceinline__ float4 quad(int index) const {
     return {values[4 * index], values[4 * index + 1], values[4 * index + 2], values[4 * index + 3]};
-  }
-
-  // Apart from the stores, each of which would make the next factor's load wait for it.
-  __device__ __forceinline__ void apply_factors(auto column_of) {
-#pragma unroll
-    for (int i = 0; i < 4 * kQuads; ++i) values[i] *= column_of(first_column(i / 4) + i % 2).factor;
   }
 };
 
@@ -50,8 +42,9 @@ class RowPair {
   __device__ __forceinline__ void with_store(auto column_of, auto action) const {
     const auto act = [&]<class Out>(Out) {
       action([&](int quad, float4 sums) {
-        store<Out>(column_of(first_column(quad)), sums.x, sums.z);
-        store<Out>(column_of(first_column(quad) + 1), sums.y, sums.w);
+        const int column = quad * kQuadTokens + lane_index() % 4 * 2;
+        store<Out>(column_of(column), sums.x, sums.z);
+        store<Out>(column_of(column + 1), sums.y, sums.w);
       });
     };
     params_.problem.out_dtype == core::Dtype::kFloat32 ? act(float{}) : act(Element{});
@@ -65,7 +58,7 @@ class RowPair {
   template <class Out>
   __device__ __forceinline__ void store(Q8Column column, float upper, float lower) const {
     using Both = Packet<Out, 2>;
-    const float2 values{upper + bias.x, lower + bias.y};
+    const float2 values{fmaf(upper, column.factor, bias.x), fmaf(lower, column.factor, bias.y)};
     Both both;
     if constexpr (sizeof(Out) == 2) {
       both = same_bits<Both>(pack_pair<Out>(values.x, values.y));
@@ -125,7 +118,7 @@ class StagedResults {
 //
 // This memory is the ring's, so the cluster meets first. Each warp then waits on an mbarrier of its own, `dealt`. No
 // block exits before all that is sent to it has arrived.
-template <int kTokens, int kPanels>
+template <int kTokens>
 class SplitSums {
   static constexpr int kQuads = Q8Sums<kTokens>::kQuads;
 
@@ -176,10 +169,10 @@ class SplitSums {
 
  private:
   __device__ __forceinline__ static int first_own(const Q8Params& params, int warp) {
-    return params.splits.remainder(blockIdx.x + kPanels * params.splits.value() - warp);
+    return params.splits.remainder(blockIdx.x + kTilePanels * params.splits.value() - warp);
   }
 
-  float4 parts_[kQuads + kMostSplits - 1][kPanels][kWarpSize];
+  float4 parts_[kQuads + kMostSplits - 1][kTilePanels][kWarpSize];
 };
 
 }  // namespace latentia::gpu

@@ -11,6 +11,7 @@
 
 namespace latentia::gpu {
 
+inline constexpr int kMultiplierThreads = kTilePanels * kWarpSize;
 inline constexpr int kBlockLines = core::kQ8CodeBytes / kLineBytes;
 
 // Hardware barriers.
@@ -41,10 +42,10 @@ struct alignas(16) Q8Column {
 };
 
 // Scales are kept apart from the rest, whose swizzle needs an alignment that would waste room.
-template <int kTokens, int kPanels>
+template <int kTokens>
 struct Q8Slice {
   Slab<kTokens> x;
-  Slab<kPanels * kSliceBlocks * kBlockLines> codes;
+  Slab<kTilePanels * kSliceBlocks * kBlockLines> codes;
 
   __device__ __forceinline__ uint4 codes_of(int warp, int block) {
     return codes.chunk((warp * kSliceBlocks + block) * kBlockLines + lane_index() / kSlabChunks,
@@ -52,9 +53,8 @@ struct Q8Slice {
   }
 };
 
-template <int kPanels>
 struct alignas(128) Q8SliceScales {
-  __half2 pairs[kPanels][kSliceBlocks][core::kQ8PanelRows / 2];
+  __half2 pairs[kTilePanels][kSliceBlocks][core::kQ8PanelRows / 2];
 
   __device__ __forceinline__ __half2 of(int warp, int block) const { return pairs[warp][block][lane_index() / 4]; }
 };
