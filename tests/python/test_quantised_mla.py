@@ -101,6 +101,13 @@ def test_large_rotary_values_beside_small_latent_ones(target, storage):
     check(target, case.but(keys=keys, queries=queries))
 
 
+@pytest.mark.parametrize("size", [2.0**-90, 2.0**90], ids=["tiny", "huge"])
+@each([INT8, INT4])
+def test_integer_codes_keep_the_range_of_bf16(target, storage, size):
+    case = random_quantised(storage, (130,), 16)
+    check(target, case.but(keys=[case.keys[0] * BF16.type(size)], queries=[case.q[0] / BF16.type(size)]))
+
+
 def run_repeated(target, storage, e4m3, values, logits, order, **options):
     """Page i has the value and the logits of entry i, and the one request reads them in `order`. Returns a channel."""
     rows = [

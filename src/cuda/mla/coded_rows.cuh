@@ -73,8 +73,8 @@ struct CodedRows {
           const int row = first + thread / kSlabChunks;
           cutlass::arch::cp_async_wait<kRows / kQueryRowsAtOnce - 1>();
           cutlass::arch::cp_async_fence();  // an empty group, so that the same wait admits the next rows
-          const auto [factor, sum] =
-              narrow_query<2 * kWordSteps, Codes::kOddPairExcess>(this->storage_.queries, row, thread % kSlabChunks, problem.q_dtype);
+          const auto [factor, sum] = narrow_query<2 * kWordSteps, Codes::kOddPairExcess>(
+              this->storage_.queries, row, thread % kSlabChunks, problem.q_dtype);
           if (thread % kSlabChunks == 0) {
             storage().gains[row] = key_scale * factor;
             if constexpr (Codes::kIsAffine) storage().sums[row] = sum;

@@ -50,8 +50,8 @@ struct IntegerCodes {
   static constexpr bool kIsFp16 = std::is_same_v<Element, __half>;
   static constexpr float kKeyShortfall = kIsFp16 ? 1 : 0x1p24F;
   static constexpr int kOddPairExcess = kIsFp16 || kBits == 8 ? 1 : 16;
-  // Half of bf16's range, so that a scale can make up the rest of a subnormal code's shortfall.
-  static constexpr float kValueShortfall = kIsFp16 || kBits == 8 ? 1 : 0x1p64F;
+  // No bf16 number is large enough to raise a subnormal code all the way.
+  static constexpr float kValueShortfall = kIsFp16 || kBits == 8 ? 1 : 64;
 
   // A word of int4 codes serves two steps.
   __device__ __forceinline__ static uint4 keys(std::uint32_t first, std::uint32_t second, int step) {
@@ -61,7 +61,8 @@ struct IntegerCodes {
         const std::uint32_t nibbles = word >> core::int4_shift(4 * step);
         return kIsFp16 ? word_of(fp16_of_nibbles(nibbles, side, kCentre)) : nibbles & nibble_mask(side);
       } else if constexpr (kIsFp16) {
-        return word_of(pair_of<__half2>(__byte_perm(word, kUnits, bytes)) - pair_of<__half2>(kUnits + kCentre * 0x10001U));
+        return word_of(pair_of<__half2>(__byte_perm(word, kUnits, bytes)) -
+                       pair_of<__half2>(kUnits + kCentre * 0x10001U));
       } else {
         return __byte_perm(word, 0, bytes);
       }
@@ -90,8 +91,8 @@ struct IntegerCodes {
           return word_of(__hfma2(fp16_of_nibbles(nibbles, block % 2, 0), scales, zeros));
         } else {
           const Pair gain = __float2bfloat162_rn(0x1p133 / kValueShortfall / (block % 2 == 0 ? 1 : 16));
-          return word_of(__hfma2(pair_of<Pair>(nibbles & nibble_mask(block % 2)), scales * gain,
-                                 zeros * __float2bfloat162_rn(1 / kValueShortfall)));
+          const Pair codes = pair_of<Pair>(nibbles & nibble_mask(block % 2)) * gain;
+          return word_of(__hfma2(codes, scales, zeros * __float2bfloat162_rn(1 / kValueShortfall)));
         }
       }
     };
@@ -108,7 +109,8 @@ struct IntegerCodes {
 
   __device__ __forceinline__ static __half2 fp16_of_nibbles(std::uint32_t word, int side, int origin) {
     const float step = side == 0 ? 1 : 0x1p-4F;
-    const std::uint32_t raised = side == 0 ? mask_and_flip<nibble_mask(0), kUnits>(word) : mask_and_flip<nibble_mask(1), kUnits>(word);
+    const std::uint32_t raised =
+        side == 0 ? mask_and_flip<nibble_mask(0), kUnits>(word) : mask_and_flip<nibble_mask(1), kUnits>(word);
     return __hfma2(pair_of<__half2>(raised), __float2half2_rn(step), __float2half2_rn(-1024 * step - origin));
   }
 
@@ -139,7 +141,8 @@ struct AffineTile : CodeTile {
     const unsigned lane = late_thread_index() % kWarpSize;
     const void* from =
         cache.has_page(place.page) ? static_cast<const void*>(cache.scales.at(place.page, place.row)) : &kNanRow;
-    if (lane < kCount) cutlass::arch::cp_async_zfill<core::kAffineBytes>(&pairs[first_key + lane], from, place.is_live());
+    if (lane < kCount)
+      cutlass::arch::cp_async_zfill<core::kAffineBytes>(&pairs[first_key + lane], from, place.is_live());
   }
 };
 

@@ -14,9 +14,9 @@
 //                                          beside their softmax instead of delaying them (if the mainloop takes turns)
 //   drained   value warps -> loaders       of the whole cluster: the stage can be loaded again
 //
-// With pages, or where value warps load, kQueriesRequestedBarrier holds back all key tiles but the first at the start, or the queries
-// would queue behind them. In a cluster nobody arrives on `drained` unless another load follows, so no block is
-// signalled after it exits.
+// With pages, or where value warps load, kQueriesRequestedBarrier holds back all key tiles but the first at the start,
+// or the queries would queue behind them. In a cluster nobody arrives on `drained` unless another load follows, so no
+// block is signalled after it exits.
 #pragma once
 
 #include <cute/arch/cluster_sm90.hpp>

@@ -29,10 +29,10 @@ struct Dense {
   static bool is_plain(const Problem& problem) { return problem.cache.format == core::Format::kPlain; }
   static bool is_packed(const Problem& problem) { return core::is_packed_fp8(problem.cache.format); }
   static MlaConfig config(const Problem& problem) {
-    return is_plain(problem)   ? Config::kValue
+    return is_plain(problem)    ? Config::kValue
            : is_packed(problem) ? Fp8::kValue
-           : problem.q_is_e4m3 ? RowsCoded<kRows, 1>::kValue
-                               : RowsCoded<kRows, 2>::kValue;
+           : problem.q_is_e4m3  ? RowsCoded<kRows, 1>::kValue
+                                : RowsCoded<kRows, 2>::kValue;
   }
 
   static std::string refusal(const Problem& problem, const core::Device& device) {
@@ -74,7 +74,8 @@ struct Sparse {
 
   static void launch(const Problem& problem, const core::Schedule& schedule, const Partials& partials,
                      const core::Launch& launch) {
-    (is_plain(problem) ? launch_sparse_mla<Plain> : launch_mla_packed<Fp8, SparseMlaParams>)({problem, schedule, partials}, launch);
+    (is_plain(problem) ? launch_sparse_mla<Plain>
+                       : launch_mla_packed<Fp8, SparseMlaParams>)({problem, schedule, partials}, launch);
   }
 };
 
@@ -107,7 +108,8 @@ constexpr std::array kDense{
     listed<Dense<Rows16, Rows16Fp8>>("sm90_rows16", "Hopper, 16 query rows a block, keys on the M side"),
     listed<Dense<Rows32, Rows32Fp8>>("sm90_rows32", "Hopper, 32 query rows a block, keys on the M side"),
     listed<Dense<Rows64, Rows64Fp8>>("sm90_rows64", "Hopper, 64 query rows a block, queries in registers"),
-    listed<Dense<Rows64Paired, Rows64Fp8>>("sm90_rows64_paired", "Hopper, two blocks of 64 query rows that share each key tile"),
+    listed<Dense<Rows64Paired, Rows64Fp8>>("sm90_rows64_paired",
+                                           "Hopper, two blocks of 64 query rows that share each key tile"),
 };
 
 constexpr std::array kSparse{

@@ -88,7 +88,8 @@ Workload workload_of(const MlaProblem& problem) {
           .typical_rows = typical_rows(problem),
           .most_keys = capacity,
           .typical_keys = std::min(capacity, problem.mask.left + problem.mask.sink_tokens + problem.max_q_len),
-          .key_us = kKeyMemoryUs * static_cast<float>(problem.cache.latent_bytes() + problem.cache.rope_bytes()) / kKeyBytes};
+          .key_us =
+              kKeyMemoryUs * static_cast<float>(problem.cache.latent_bytes() + problem.cache.rope_bytes()) / kKeyBytes};
 }
 
 Workload workload_of(const core::SparseMlaProblem& problem) {

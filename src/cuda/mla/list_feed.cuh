@@ -69,10 +69,7 @@ class ListFeed {
   __device__ __forceinline__ static void leave_note() {}
 
   __device__ __forceinline__ ListFeed(const Params& params, const SegmentList<Config>& segments)
-      : problem_(params.problem),
-        params_(params),
-        segments_(segments),
-        warp_(loader_index<Config>()) {}
+      : problem_(params.problem), params_(params), segments_(segments), warp_(loader_index<Config>()) {}
 
   __device__ __forceinline__ void rewind() {
     enter(0);

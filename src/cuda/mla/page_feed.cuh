@@ -214,8 +214,8 @@ class PageFeed {
   const unsigned warp_;  // among those that load
   int segment_ = 0;
   core::Range tiles_;  // what is left of the segment
-  // Lane lane_ has the next tile's first box, and the lanes above it those that follow. Where pages are too small for boxes,
-  // these are the places of the next tile's rows.
+  // Lane lane_ has the next tile's first box, and the lanes above it those that follow. Where pages are too small for
+  // boxes, these are the places of the next tile's rows.
   KeyPlace places_;
   int lane_ = 0;
 };

@@ -82,7 +82,9 @@ template <int kRows, int kQueryBytes>
 struct RowsCoded {
   static constexpr MlaConfig kValue{.rows = kRows,
                                     .tile_keys = 64,
-                                    .stages = kRows < 64 ? 4 : kQueryBytes == 1 ? 5 : 3,
+                                    .stages = kRows < 64         ? 4
+                                              : kQueryBytes == 1 ? 5
+                                                                 : 3,
                                     .registers = kRows == 16   ? Registers{96, 112, 112, 48}
                                                  : kRows == 32 ? Rows32Fp8::kValue.registers
                                                                : Rows64Fp8::kValue.registers,

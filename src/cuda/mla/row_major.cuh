@@ -1,4 +1,5 @@
-// Score warps with 64 query rows on wgmma's M side, so that each warp has whole rows and needs no other for its softmax.
+// Score warps with 64 query rows on wgmma's M side, so that each warp has whole rows and needs no other for its
+// softmax.
 //
 // They hold the latent part of Q in registers. That keeps shared memory traffic under the tensor time, and frees the
 // room for a deep ring of key tiles.
@@ -34,9 +35,7 @@ class RowMajorScoreWarps : public WholeRowWarps {
     const auto& problem = rows.params.problem;
     const unsigned thread = late_thread_index();
     const int chunk = thread % kSlabChunks;
-    const auto row = [&](int pass) {
-      return warp_in_group(thread) * 16 + pass * 4 + thread % kWarpSize / kSlabChunks;
-    };
+    const auto row = [&](int pass) { return warp_in_group(thread) * 16 + pass * 4 + thread % kWarpSize / kSlabChunks; };
     uint4 rope[kSlabSteps];
 #pragma unroll
     for (int pass = 0; pass < kSlabSteps; ++pass) {
@@ -62,8 +61,8 @@ class RowMajorScoreWarps : public WholeRowWarps {
 #pragma unroll
       for (int step = 0; step < kSlabSteps; ++step) {
         uint4& operand = slab[step];
-        cute::SM75_U32x4_LDSM_N::copy(matrix_row(storage_.rope_queries, thread, step), operand.x, operand.y,
-                                      operand.z, operand.w);
+        cute::SM75_U32x4_LDSM_N::copy(matrix_row(storage_.rope_queries, thread, step), operand.x, operand.y, operand.z,
+                                      operand.w);
       }
     }
     stage(rope);

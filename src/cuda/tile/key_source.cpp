@@ -30,12 +30,13 @@ KeySource describe_keys(const core::PagedCache& cache, bool read_once) {
   core::PagedRows rope = has_rope ? cache.rope : latent;
   rope.width = has_rope ? cache.rope_bytes() / 2 : kBoxColumns;
 
-  KeySource source{.latent = {},
-                   .rope = {},
-                   .page_size = core::Divisor(cache.page_size),
-                   .rope_column = has_rope ? 0 : kBoxColumns,
-                   .has_maps = !core::is_packed_fp8(cache.format) && is_mappable(cache, latent) && is_mappable(cache, rope),
-                   .read_once = read_once};
+  KeySource source{
+      .latent = {},
+      .rope = {},
+      .page_size = core::Divisor(cache.page_size),
+      .rope_column = has_rope ? 0 : kBoxColumns,
+      .has_maps = !core::is_packed_fp8(cache.format) && is_mappable(cache, latent) && is_mappable(cache, rope),
+      .read_once = read_once};
   source.all_boxes = source.has_maps && cache.page_size % kGroupKeys == 0;
   if (source.has_maps) {
     encode(source.latent, cache, latent);

@@ -109,7 +109,7 @@ __device__ __forceinline__ void load_box(const KeySource& source, KeyPlace first
 
 // What a warp adds to `loaded` for each tile: every lane after its stores, and again when its cp.async copies land.
 template <class Tile>
-inline constexpr int kWarpArrivals = kWarpSize * (Tile::kUsesCpAsync ? 2 : 1);
+inline constexpr int kWarpArrivals = kWarpSize*(Tile::kUsesCpAsync ? 2 : 1);
 
 template <class Tile>
 __device__ __forceinline__ void arrive_after_copies(cutlass::arch::ClusterTransactionBarrier& loaded) {
