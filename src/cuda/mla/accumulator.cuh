@@ -18,14 +18,13 @@ template <class Mainloop, class Rows>
 struct Accumulator {
   using Sums = typename Mainloop::Sums;
   using Run = Packet<float, Sums::kAdjacent>;
-  using Latest = SharedStates<Rows::kCount, Mainloop::Scores::kWarpsPerRow>;
   static constexpr int kWidth = Mainloop::kValueWidth;
 
   Sums sums = {};
   core::Softmax states[Sums::kStates];
 
   // Follows the score warps to their new peaks. Most tiles raise none.
-  __device__ __forceinline__ void rescale(const Latest& latest) {
+  __device__ __forceinline__ void rescale(const auto& latest) {
     float before[Sums::kStates];
     bool any_rose = false;
 #pragma unroll
@@ -41,13 +40,14 @@ struct Accumulator {
     scale_rows(weights);
   }
 
-  __device__ __forceinline__ void take_masses(const Latest& latest) {
+  template <int kWarpsPerRow>
+  __device__ __forceinline__ void take_masses(const SharedStates<Rows::kCount, kWarpsPerRow>& latest) {
 #pragma unroll
     for (int j = 0; j < Sums::kStates; ++j) {
       const int row = Sums::state_row(late_thread_index(), j);
       states[j].mass = latest.masses[0][row];
 #pragma unroll
-      for (int warp = 1; warp < Mainloop::Scores::kWarpsPerRow; ++warp) states[j].mass += latest.masses[warp][row];
+      for (int warp = 1; warp < kWarpsPerRow; ++warp) states[j].mass += latest.masses[warp][row];
       if (states[j].mass == 0) states[j].peak = -core::kInf;
     }
   }

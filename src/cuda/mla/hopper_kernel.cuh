@@ -348,7 +348,7 @@ class HopperMla {
     typename Segments::Scratch scratch_;
     typename Mainloop::ScoreWarps::Storage storage_;
   };
-  typename Output::Latest states_[kConfig.stages];
+  SharedStates<Rows::kCount, Scores::kWarpsPerRow> states_[kConfig.stages];
   typename Feed::Marks marks_[kConfig.stages];
   Barriers barriers_[kConfig.stages];
   Segments segments_;
