@@ -83,7 +83,11 @@ class OutOfMemory : public testing::Test {
 };
 
 TEST_F(OutOfMemory, Mla) {
-  check([&] { mla({q.view(), nullptr, cache, table.view(), lengths.view()}, results, {.scale = 1, .splits = 3}); }, out);
+  check(
+      [&] {
+        mla({q.view(), nullptr, cache, table.view(), lengths.view()}, results, {.scale = 1, .splits = 3});
+      },
+      out);
 }
 
 TEST_F(OutOfMemory, SparseMla) {
@@ -97,8 +101,8 @@ TEST_F(OutOfMemory, DualPathMlaAndItsExpansion) {
   Array<float> v = k;
   Array<std::int32_t> held{{1, 2}, 0};
   const ExpandedCache expanded{k.view(), v.view(), held.view(), nullptr, Span::kNewest, 100};
-  const DualPathInputs inputs{q.view(),     nullptr,        {w.view(), w.view()}, cache,
-                              table.view(), lengths.view(), nullptr,              expanded};
+  const DualPathInputs inputs{q.view(), nullptr, {w.view(), w.view()}, cache, table.view(), lengths.view(),
+                              nullptr,  expanded};
   check(
       [&] {
         expanded.extend({cache, inputs.weights, table.view(), lengths.view(), 0, 100, /*restart=*/true});

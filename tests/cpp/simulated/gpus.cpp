@@ -4,6 +4,7 @@
 #include <cuda_runtime_api.h>
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <map>
@@ -14,6 +15,9 @@ namespace latentia::tests {
 namespace {
 
 constexpr std::size_t kDefaultSharedBytes = 48 << 10;
+constexpr int kReservationBits = 48;
+
+cudaStream_t last_recorded = nullptr;
 
 const SimulatedGpu& current_gpu() { return kGpus.at(simulation.current_device); }
 
@@ -56,6 +60,10 @@ CUresult encode_tiled(CUtensorMap* map, CUtensorMapDataType type, cuuint32_t ran
     expect_within(stride, 0, (std::uint64_t{1} << 40) - 1, "a map's stride");
     EXPECT_EQ(stride % 16, 0);
   }
+  // TMA's bounds check protects only what lies outside the map.
+  std::uint64_t reach = 2 * shape[0];
+  for (cuuint32_t axis = 1; axis < rank; ++axis) reach += (shape[axis] - 1) * strides[axis - 1];
+  expect_within(reach, 1, simulation.bytes_from(data), "a map's reach in bytes");
   EXPECT_EQ(2 * box[0] % 16, 0);
   if (swizzle != CU_TENSOR_MAP_SWIZZLE_NONE) expect_within(2UL * box[0], 16, 16U << swizzle, "a swizzled row");
   return CUDA_SUCCESS;
@@ -73,6 +81,17 @@ int attribute_of(const SimulatedGpu& gpu, cudaDeviceAttr which) {
 
 }  // namespace
 
+void* Simulation::reserve(std::size_t bytes) {
+  reserved_bytes.push_back(bytes);
+  return reinterpret_cast<void*>(reserved_bytes.size() << kReservationBits);  // NOLINT(performance-no-int-to-ptr)
+}
+
+std::size_t Simulation::bytes_from(const void* address) const {
+  const auto number = reinterpret_cast<std::uintptr_t>(address);
+  const std::size_t bytes = reserved_bytes.at((number >> kReservationBits) - 1);
+  return bytes - std::min(bytes, number % (std::size_t{1} << kReservationBits));
+}
+
 // tests/cpp/CMakeLists.txt finds the functions to wrap by this macro.
 #define SIMULATED(name) extern "C" cudaError_t __wrap_##name
 
@@ -84,6 +103,7 @@ SIMULATED(cudaLaunchKernelExC)(const cudaLaunchConfig_t* config, const void* ker
   expect_within(config->blockDim.x, 1, 1024, "a block's size");
   expect_within(config->dynamicSmemBytes, 0, shared_bytes_allowed(kernel), "shared memory");
   for (const auto& attribute : std::span(config->attrs, config->numAttrs)) check_attribute(attribute, config->gridDim);
+  if (config->stream != nullptr) simulation.unjoined_streams.insert(config->stream);
   ++simulation.launches;
   simulation.last_launch_device = simulation.current_device;
   return take_memory();  // the first launch loads the kernel
@@ -103,8 +123,8 @@ SIMULATED(cudaGetDriverEntryPointByVersion)(const char* /*name*/, void** functio
   return cudaSuccess;
 }
 
-SIMULATED(cudaMallocFromPoolAsync)(void** memory) {
-  *memory = &simulation;
+SIMULATED(cudaMallocFromPoolAsync)(void** memory, std::size_t bytes) {
+  *memory = simulation.reserve(bytes);
   const cudaError_t status = take_memory();
   simulation.live_allocations += status == cudaSuccess ? 1 : 0;
   return status;
@@ -135,12 +155,27 @@ SIMULATED(cudaSetDevice)(int device) {
   return cudaSuccess;
 }
 
+SIMULATED(cudaStreamCreateWithFlags)(cudaStream_t* stream) {
+  *stream = reinterpret_cast<cudaStream_t>(stream);  // any handle that is its own
+  return take_memory();
+}
+
+SIMULATED(cudaEventRecord)(cudaEvent_t /*event*/, cudaStream_t stream) {
+  last_recorded = stream;
+  return cudaSuccess;
+}
+
+SIMULATED(cudaStreamWaitEvent)(cudaStream_t stream) {
+  if (stream == nullptr) simulation.unjoined_streams.erase(last_recorded);
+  return cudaSuccess;
+}
+
 SIMULATED(cudaMemPoolCreate)() { return take_memory(); }
-SIMULATED(cudaStreamCreateWithFlags)() { return take_memory(); }
 SIMULATED(cudaEventCreateWithFlags)() { return take_memory(); }
 SIMULATED(cudaGetDeviceProperties)() { return cudaSuccess; }
 SIMULATED(cudaMemPoolSetAttribute)() { return cudaSuccess; }
-SIMULATED(cudaEventRecord)() { return cudaSuccess; }
-SIMULATED(cudaStreamWaitEvent)() { return cudaSuccess; }
+SIMULATED(cudaStreamSynchronize)() { return cudaSuccess; }
+SIMULATED(cudaMemsetAsync)() { return cudaSuccess; }
+SIMULATED(cudaMemcpyAsync)() { return cudaSuccess; }
 
 }  // namespace latentia::tests

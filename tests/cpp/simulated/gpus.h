@@ -3,7 +3,11 @@
 #pragma once
 
 #include <array>
+#include <cstddef>
+#include <cstdint>
+#include <set>
 #include <string_view>
+#include <vector>
 
 namespace latentia::tests {
 
@@ -26,7 +30,14 @@ struct Simulation {
   int launches = 0;
   int last_launch_device = -1;
   int live_allocations = 0;
-  int calls_until_failure = -1;  // counts the calls that need memory. At 0, one of them finds none
+  int calls_until_failure = -1;                 // counts the calls that need memory. At 0, one of them finds none
+  std::set<const void*> unjoined_streams = {};  // their last launch is not ordered before the caller's later work
+  std::vector<std::size_t> reserved_bytes = {};
+
+  // Addresses, with no memory behind them.
+  void* reserve(std::size_t bytes);
+  // How many reserved bytes start at an address.
+  std::size_t bytes_from(const void* address) const;
 };
 
 inline Simulation simulation;
