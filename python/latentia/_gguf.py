@@ -47,6 +47,8 @@ class _Reader(gguf.GGUFReader):
         self.entries = {}
         for field in fields:
             dims, kind, offset = field.parts[3:]
+            if field.name in self.entries:
+                raise ValueError(f"two tensors are named {field.name}")
             if offset[0] % self.alignment != 0:
                 raise ValueError(f"{field.name} has the offset {offset[0]}, which is no multiple of {self.alignment}")
             self.entries[field.name] = _Entry(

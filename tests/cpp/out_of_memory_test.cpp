@@ -19,8 +19,8 @@ std::atomic<std::int64_t> allocations_until_failure = -1;
 
 }  // namespace
 
-// These replace the whole process's, the library's included.
-void* operator new(std::size_t bytes) {
+// These replace the whole process's, the library's included. Inlined, they would look mismatched to GCC.
+[[gnu::noinline]] void* operator new(std::size_t bytes) {
   void* memory = allocations_until_failure-- == 0 ? nullptr : std::malloc(std::max<std::size_t>(bytes, 1));
   if (memory == nullptr) throw std::bad_alloc();
   return memory;

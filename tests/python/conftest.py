@@ -58,6 +58,7 @@ def pytest_configure(config):
     Memory.is_under_initcheck = config.getoption("--initcheck")
     config.addinivalue_line("markers", "gpu: runs on a GPU")
     config.addinivalue_line("markers", "gigabytes: reserves about 9 GB, of which it touches little")
+    config.addinivalue_line("markers", "whole_gpu: may take all of a GPU's memory, so pytest-xdist's workers skip it")
     config.addinivalue_line("markers", "sparse: tests lt.sparse_mla")
     config.addinivalue_line("markers", "attention: tests lt.attention")
     config.addinivalue_line("markers", "q8: tests lt.q8_matmul")
@@ -111,6 +112,11 @@ def pytest_generate_tests(metafunc):
     parameters = parameters_of(operator_of(test), test.get_closest_marker("every_sink_mode") is not None)
     for fixture in parameters.keys() & metafunc.fixturenames:
         metafunc.parametrize(fixture, parameters[fixture], indirect=True)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("whole_gpu") and "PYTEST_XDIST_WORKER" in os.environ:
+        pytest.skip("it must run alone: pytest -m whole_gpu")
 
 
 # Coming last lets pytest-xdist send the report first.

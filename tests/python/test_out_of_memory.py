@@ -25,8 +25,11 @@ def product_that_needs_a_terabyte(call):
     return {"x": x, "out": memory.uninitialised((tokens, 1), FP32), "workspace": None}
 
 
+@pytest.mark.whole_gpu
 @pytest.mark.parametrize("allocator", ["pytorch", "library"])
 def test_workspace_larger_than_the_gpu(gpu_memory, allocator):
+    """The library's own pool must not keep what it got on the way."""
+    cuda = gpu_memory.torch.cuda
     call = Q8Target(None, gpu_memory).call(q8_cases.random_case(3, 1, 2**16, FP32))
     huge = product_that_needs_a_terabyte(call)
     assert lt.plan_q8_matmul(**call.arguments | huge).workspace_bytes >= 2**40
@@ -34,10 +37,12 @@ def test_workspace_larger_than_the_gpu(gpu_memory, allocator):
         cupy = pytest.importorskip("cupy")
         huge |= {name: cupy.from_dlpack(huge[name]) for name in ("x", "out")}
         huge["w"] = lt.Q8Matrix(cupy.from_dlpack(call["w"].data), 1, call["w"].largest_scale)
+    free_before, _ = cuda.mem_get_info()
     for _ in range(2):
         with pytest.raises(MemoryError if allocator == "pytorch" else RuntimeError, match="out of memory"):
             call.launch(**huge)
         call.check(workspace=None)
+    assert cuda.mem_get_info()[0] > free_before - 2**30
 
 
 @contextlib.contextmanager

@@ -175,6 +175,12 @@ def test_path_that_is_no_file(tmp_path):
         lt.Q8Matrix.from_gguf(tmp_path, FIRST)
 
 
+def test_name_that_two_tensors_have_is_not_read(model):
+    model.write_bytes(model.read_bytes().replace(b"attn_k", b"attn_q"))
+    with pytest.raises(ValueError, match=f"two tensors are named {FIRST}"):
+        lt.Q8Matrix.from_gguf(model, FIRST)
+
+
 def test_offset_off_the_alignment_is_not_read(tmp_path):
     path = write(tmp_path / "model.gguf")
     patch(path, FIRST, 5, 34)
