@@ -50,7 +50,9 @@ def _forward(
     return type(module).forward(module, hidden_states, position_embeddings, attention_mask, *rest, **given)
 
 
-def _decode(module: Any, hidden: torch.Tensor, tables: tuple[torch.Tensor, torch.Tensor], mask: KeyRanges, cache: Any) -> torch.Tensor:
+def _decode(
+    module: Any, hidden: torch.Tensor, tables: tuple[torch.Tensor, torch.Tensor], mask: KeyRanges, cache: Any
+) -> torch.Tensor:
     parts, norm_class = module._modules, _NORM_OF_LAYER[type(module).__name__]  # an attribute is far slower to find
     batch, rope_dim = hidden.shape[0], module.qk_rope_head_dim
     if module.q_lora_rank is None:
