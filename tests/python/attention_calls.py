@@ -52,9 +52,9 @@ def sliding_lacks(case, options):
     sides = [left, 0 if options.get("causal") else right]
     seen = sum(math.inf if side is None or side < 0 else side for side in sides) + step_tokens
     sink_tokens = options.get("sink_tokens") or 0
-    keys = min(seen, capacity_of(options)) + 16 * bool(sink_tokens)
+    keys = min(seen, capacity_of(options)) + 8 * bool(sink_tokens)
     is_fp32 = options["out"].itemsize == 4
-    return ["so many keys"] * (keys > 425) + ["so many sink tokens"] * (sink_tokens > 16) + ["fp32 results"] * is_fp32
+    return ["so many keys"] * (keys > 425) + ["so many sink tokens"] * (sink_tokens > 8) + ["fp32 results"] * is_fp32
 
 
 def capacity_of(options):

@@ -1,6 +1,8 @@
 // Compiled with the tests and never linked: it shows that the modes which a default build leaves out still compile.
+#include "cuda/attention/hopper_kernel.cuh"
 #include "cuda/attention/hopper_launch.cuh"
 #include "cuda/attention/mma/launch.cuh"
+#include "cuda/attention/sliding/kernel.cuh"
 
 namespace latentia::gpu {
 
@@ -10,6 +12,8 @@ void launch_each(const AttentionParams& params, const core::Launch& launch) {
   (launch_attention_instance<Family::kWindow, 0, __nv_bfloat16, kModes>(params, 1, launch), ...);
   (launch_attention_instance<Family::kGeneral, 0, __nv_bfloat16, kModes>(params, 1, launch), ...);
   (launch_attention_instance<Family::kDecode, 0, __nv_bfloat16, kModes>(params, 1, launch), ...);
+  (launch_attention_instance<Family::kSliding, 0, __nv_bfloat16, kModes>(params, 1, launch), ...);
+  (launch_attention_instance<Family::kChunk, 0, __nv_bfloat16, kModes>(params, 1, launch), ...);
 }
 
 template void launch_each<core::SinkMode::kTokens, core::SinkMode::kLogits>(const AttentionParams&,

@@ -10,11 +10,10 @@
 //   drained   multipliers -> loaders      the stage can be loaded again
 //   queries   a warpgroup -> itself       its next job's queries have arrived. It asks for them after a job's last
 //                                         scores, once its warps have met at their named barrier
-//   turn      a warpgroup -> the next     a named barrier that keeps them out of step, so that one's products run
-//                                         beside another's softmax
+//   turn      a warpgroup -> the next     a named barrier, once a tile (turns.cuh)
 //
-// With short jobs, results leave by TMA. A warpgroup meets again when it has written them, and its first meeting tells
-// that the previous job's have been read.
+// Where shared memory has room, results leave by TMA. A warpgroup then meets twice more at its named barrier: when the
+// previous job's have been read, and when it has written this one's.
 #pragma once
 
 #include "cuda/attention/job_output.cuh"
@@ -22,13 +21,9 @@
 #include "cuda/attention/job_share.cuh"
 #include "cuda/attention/tile_loader.cuh"
 #include "cuda/attention/tile_softmax.cuh"
+#include "cuda/attention/turns.cuh"
 #include "cuda/tile/pipeline.cuh"
 
-#ifdef XTRACE
-#define RT(i) if (blockIdx.x == 5 && warp % 4 == 0 && round < 192) ((unsigned*)params.trace)[(warpgroup * 192 + round) * 8 + i] = clock();
-#else
-#define RT(i)
-#endif
 namespace latentia::gpu {
 
 // The object is the block's shared memory.
@@ -44,6 +39,7 @@ class HopperAttention {
   using Weights = typename Traits::Weights;
   using Source = std::conditional_t<Traits::kSplitsKeys, JobShare<Traits>, JobQueue<Traits>>;
   using Stage = RingStage<kConfig.stages>;
+  using Turn = Turns<kConfig.warpgroups>;
   using NamedBarrier = cutlass::arch::NamedBarrier;
 
   // A job is finished beside the next one's first scores, which may in turn wait for a third to be posted.
@@ -202,7 +198,6 @@ class HopperAttention {
                                              int warp) {
     release(key_barriers_[stage.index]);
     if (!ends_job) return;
-    
     NamedBarrier::sync(kWarpgroupSize, warpgroup_of(warp));
     if (await_job(n + 1)) request_queries(params, job(n + 1), warp);
   }
@@ -217,7 +212,6 @@ class HopperAttention {
     Softmax states;
     Stage stage;
     unsigned n = 0;
-    int round = 0;
     RowChanges changes;
     core::Range left = warp_uniform(job(0).columns);
     core::Range unmasked = warp_uniform(job(0).unmasked);
@@ -230,53 +224,46 @@ class HopperAttention {
       const bool has_weights = is_plain || weighed_tile >= 0;
       const bool follows_job = !is_plain && tile <= 0;
       const bool ends_job = !is_plain && left.end - left.begin <= Traits::kTileKeys;
-      RT(0)
-      if (Traits::kHasEveryOption && has_keys && follows_job) changes = TileLogits<Traits>(params, job(n), 0).row_changes();
-      if (has_keys && follows_job) queries_loaded_[warpgroup].wait(n % 2);
+      if (has_keys && follows_job) {
+        if constexpr (Traits::kHasEveryOption) changes = TileLogits<Traits>(params, job(n), 0).row_changes();
+        queries_loaded_[warpgroup].wait(n % 2);
+      }
       if (has_keys) key_barriers_[stage.index].loaded.wait(stage.phase);
-      RT(1)
       const Stage previous = stage.previous();
       Scores scores;
-      await_turn(warpgroup);
-      RT(2)
+      Turn::await(warpgroup);
       multiply_keys(queries_[warpgroup], keys_[stage.index], scores);
       if (has_weights) value_barriers_[previous.index].loaded.wait(previous.phase);
       multiply_values(weights, values_[previous.index], sums, is_plain || weighed_tile > 0);
-      pass_turn(warpgroup);
+      Turn::pass(warpgroup);
       cute::warpgroup_wait<1>();
       fence_sums(scores.values);
-      RT(3)
 
       TileSoftmax<Traits> softmax(params, job(n), left.begin);
       if (has_keys) leave_keys(params, stage, n, ends_job, warp);
       if (has_keys && !is_plain) softmax.screen(scores, unmasked, changes);
-      RT(4)
       if (follows_job) [[unlikely]] {
         // What needs no sums runs beside the value product.
         float factor;
         if (has_weights) factor = JobOutput<Traits>(params, job(n - 1)).finish(states);
         if (has_keys) softmax.open(scores, states);
-        RT(6)
         await_batches(sums.values);
         if (has_weights) {
           release(value_barriers_[previous.index]);
           store(params, job(n - 1), sums, factor, warp);
           finish_job(n - 1);
         }
-        RT(7)
         if (!has_keys) return false;
         Weigher<Traits>::pack(scores, weights);
       } else {
         await_batches(sums.values);
         release(value_barriers_[previous.index]);
-        RT(5)
         if (!softmax.weigh_quickly(scores, states, weights)) [[unlikely]] {
           softmax.weigh_carefully(scores, states, weights, sums, false);
         }
       }
 
       stage.advance();
-      ++round;
       weighed_tile = tile++;
       left.begin += Traits::kTileKeys;
       if (ends_job) {
@@ -310,10 +297,10 @@ class HopperAttention {
         const bool ends_job = columns.end - column <= Traits::kTileKeys;
         Scores scores;
         key_barriers_[stage.index].loaded.wait(stage.phase);
-        await_turn(warpgroup);
+        Turn::await(warpgroup);
         multiply_keys(queries_[warpgroup], keys_[stage.index], scores);
         await_batches(scores.values);
-        pass_turn(warpgroup);
+        Turn::pass(warpgroup);
         leave_keys(params, stage, n, ends_job, warp);
 
         Weights weights;
@@ -364,7 +351,7 @@ class HopperAttention {
     const int warp = warp_index();
     if (!exists(job(0))) return;
     request_queries(params, job(0), warp);
-    if (warpgroup_of(warp) == kConfig.warpgroups - 1) pass_turn(kConfig.warpgroups - 1);
+    Turn::begin(warpgroup_of(warp));
     if constexpr (Traits::kHasShortJobs) {
       multiply_in_steps(params, warp);
     } else {
@@ -375,15 +362,6 @@ class HopperAttention {
 
   __device__ __forceinline__ static int warpgroup_of(int warp) {
     return kConfig.warpgroups == 1 ? 0 : warp / kWarpgroupWarps;
-  }
-
-  __device__ __forceinline__ static void await_turn(int warpgroup) {
-    if constexpr (kConfig.warpgroups > 1) NamedBarrier::sync(2 * kWarpgroupSize, kConfig.warpgroups + warpgroup);
-  }
-
-  __device__ __forceinline__ static void pass_turn(int warpgroup) {
-    const int next = warpgroup + 1 == kConfig.warpgroups ? 0 : warpgroup + 1;
-    if constexpr (kConfig.warpgroups > 1) NamedBarrier::arrive(2 * kWarpgroupSize, kConfig.warpgroups + next);
   }
 
   __device__ __forceinline__ static void release(Barriers& barriers) {
@@ -425,7 +403,7 @@ class HopperAttention {
       results_;
   core::Job jobs_[kJobRing];
   cutlass::arch::ClusterBarrier posted_[kJobRing];
-cutlass::arch::ClusterBarrier finished_[kJobRing];
+  cutlass::arch::ClusterBarrier finished_[kJobRing];
   cutlass::arch::ClusterTransactionBarrier queries_loaded_[kConfig.warpgroups];
   Barriers key_barriers_[kConfig.stages];
   Barriers value_barriers_[kConfig.stages];

@@ -3,11 +3,18 @@
 
 #include <algorithm>
 
-#include "cuda/attention/hopper_kernel.cuh"
-#include "cuda/attention/sliding/kernel.cuh"
+#include "cuda/attention/traits.cuh"
 #include "cuda/launch.cuh"
 
 namespace latentia::gpu {
+
+// A source includes the one that its family runs.
+template <class Traits>
+class HopperAttention;
+namespace sliding {
+template <class Traits>
+class Attention;
+}
 
 template <class Traits>
 using AttentionBlock = std::conditional_t<Traits::kSlides, sliding::Attention<Traits>, HopperAttention<Traits>>;

@@ -13,37 +13,40 @@
 namespace latentia::gpu {
 
 // Four lanes share two rows. Lane i works out what concerns the whole of row i, and tells the others.
-  template <class T>
-  __device__ __forceinline__ T of_row(T own, int i) {
-    return __shfl_sync(kAllLanes, own, i, 4);
-  }
+template <class T>
+__device__ __forceinline__ T of_row(T own, int i) {
+  return __shfl_sync(kAllLanes, own, i, 4);
+}
 
-  __device__ __forceinline__ core::Softmax own_state(const auto& softmax, unsigned thread, bool is_valid) {
-    const bool is_second = thread % 2 == 1;
-    const float given = is_second ? softmax.masses[0] : softmax.masses[1];
-    const float own = is_second ? softmax.masses[1] : softmax.masses[0];
-    const float mass = reduce_lanes<2, 2>(own + __shfl_xor_sync(kAllLanes, given, 1), kSum);
-    const float peak = is_second ? softmax.peaks[1] : softmax.peaks[0];
-    return {mass == 0 ? -core::kInf : peak, is_valid ? mass : core::kNaN};
-  }
+// The state of the lane's own row of those two.
+__device__ __forceinline__ core::Softmax own_state(const auto& softmax, unsigned thread, bool is_valid) {
+  const bool is_second = thread % 2 == 1;
+  const float given = is_second ? softmax.masses[0] : softmax.masses[1];
+  const float own = is_second ? softmax.masses[1] : softmax.masses[0];
+  const float mass = reduce_lanes<2, 2>(own + __shfl_xor_sync(kAllLanes, given, 1), kSum);
+  const float peak = is_second ? softmax.peaks[1] : softmax.peaks[0];
+  return {mass == 0 ? -core::kInf : peak, is_valid ? mass : core::kNaN};
+}
 
-  // Leaves the warpgroup's 16-bit results as the box that TMA stores.
+// Leaves the warpgroup's 16-bit results as the boxes that TMA stores, after a proxy fence.
 template <class Element, class Sums>
-__device__ __forceinline__ void stage_results(Sums& sums, float own_factor, unsigned thread, Slab<core::Packing::kRows>* slabs) {
+__device__ __forceinline__ void stage_results(Sums& sums, float own_factor, unsigned thread,
+                                              Slab<core::Packing::kRows>* slabs) {
 #pragma unroll
-    for (int i = 0; i < Sums::kRows; ++i) {
-      const float factor = of_row(own_factor, i);
+  for (int i = 0; i < Sums::kRows; ++i) {
+    const float factor = of_row(own_factor, i);
 #pragma unroll
-      for (int k = 0; k < Sums::kPerRow; ++k) sums.at(i, k) *= factor;
-    }
-    const int lane = thread % kWarpSize;
+    for (int k = 0; k < Sums::kPerRow; ++k) sums.at(i, k) *= factor;
+  }
+  const int lane = thread % kWarpSize;
 #pragma unroll
-    for (int step = 0; step < Sums::kPerRow / RowsOnM<kStepDepth>::kPerRow; ++step) {
-      const uint4 pairs = pack_step<Element>(sums, step);
-      uint4& chunk = slabs[step / kSlabSteps].chunk(warp_in_group(thread) * kStepDepth + lane % kStepDepth, step % kSlabSteps * 2 + lane / kStepDepth);
-      cute::SM90_U32x4_STSM_N::copy(pairs.x, pairs.y, pairs.z, pairs.w, reinterpret_cast<cute::uint128_t&>(chunk));
-    }
-    }
+  for (int step = 0; step < Sums::kPerRow / RowsOnM<kStepDepth>::kPerRow; ++step) {
+    const uint4 pairs = pack_step<Element>(sums, step);
+    uint4& chunk = slabs[step / kSlabSteps].chunk(warp_in_group(thread) * kStepDepth + lane % kStepDepth,
+                                                  step % kSlabSteps * 2 + lane / kStepDepth);
+    cute::SM90_U32x4_STSM_N::copy(pairs.x, pairs.y, pairs.z, pairs.w, reinterpret_cast<cute::uint128_t&>(chunk));
+  }
+}
 
 template <class Traits>
 class JobOutput {

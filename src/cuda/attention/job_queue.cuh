@@ -13,12 +13,11 @@ class JobQueue {
   // Where jobs are short and their order is fixed, the lanes work out several at once.
   static constexpr int kJobsAtOnce = Traits::kHasShortJobs ? 8 : 1;
 
-  __device__ __forceinline__ JobQueue(const AttentionParams& params, Storage& /*storage*/) : params_(params), runs_(params) {}
+  __device__ __forceinline__ JobQueue(const AttentionParams& params, Storage& /*storage*/)
+      : params_(params), runs_(params) {}
 
   // Whether the first job can be found before the dependency wait.
-  __device__ __forceinline__ bool can_start_early() const {
-    return !has_lengths(params_.problem);
-  }
+  __device__ __forceinline__ bool can_start_early() const { return !has_lengths(params_.problem); }
 
   __device__ __forceinline__ static void rewind() {}
   __device__ __forceinline__ static bool is_outdated() { return false; }
@@ -39,7 +38,7 @@ class JobQueue {
     const int count = order.taken || problem.q_offsets ? 1 : kJobsAtOnce;
     if ((n & (count - 1)) != 0) return;
     const int ahead = lane_index() % kJobsAtOnce;
-    const JobRun run = problem.q_offsets ? runs_.find(index_) : JobRun{0, index_ + ahead * gridDim.x, runs_.blocks_of(problem.max_q_len)};
+    const JobRun run = runs_.find(index_ + (problem.q_offsets ? 0 : ahead * gridDim.x));
     const unsigned streams = (problem.q_offsets ? 1 : problem.batch) * order.packs.value();
     if (lane_index() < count) {
       core::Job& place = ring[(n + ahead) % kRing];

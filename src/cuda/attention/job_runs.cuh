@@ -1,4 +1,4 @@
-// Numbers the jobs of a ragged batch, request by request. A whole warp calls each function.
+// Numbers the jobs of a batch, request by request. A whole warp calls each function.
 #pragma once
 
 #include "cuda/attention/traits.cuh"
@@ -17,19 +17,17 @@ class JobRuns {
  public:
   __device__ __forceinline__ explicit JobRuns(const AttentionParams& params) : params_(params) {}
 
-  __device__ __forceinline__ int blocks_of(int queries) const {
-    const core::Divisor& job_tokens = params_.order.job_tokens;
-    return job_tokens.quotient(queries + job_tokens.value() - 1);
-  }
-
   __device__ __forceinline__ unsigned count_jobs() const {
+    const core::AttentionProblem& problem = params_.problem;
+    if (!problem.q_offsets) return problem.batch * params_.order.packs.value() * blocks_of(problem.max_q_len);
     unsigned blocks = 0;
-    for (int index = lane_index(); index < params_.problem.batch; index += kWarpSize) blocks += blocks_in(index);
+    for (int index = lane_index(); index < problem.batch; index += kWarpSize) blocks += blocks_in(index);
     return __reduce_add_sync(kAllLanes, blocks) * params_.order.packs.value();
   }
 
-  // The warp tries 32 requests at a time. Jobs are asked for in order, so it never goes back.
+  // In a ragged batch the warp tries 32 requests at a time. Jobs are asked for in order, so it never goes back.
   __device__ __forceinline__ JobRun find(unsigned job) {
+    if (!params_.problem.q_offsets) return {0, job, blocks_of(params_.problem.max_q_len)};
 #pragma unroll 1
     for (; first_request_ < params_.problem.batch; first_request_ += kWarpSize) {
       const int index = first_request_ + lane_index();
@@ -46,6 +44,11 @@ class JobRuns {
   }
 
  private:
+  __device__ __forceinline__ int blocks_of(int queries) const {
+    const core::Divisor& job_tokens = params_.order.job_tokens;
+    return job_tokens.quotient(queries + job_tokens.value() - 1);
+  }
+
   __device__ __forceinline__ int blocks_in(int request) const {
     return blocks_of(ProblemView<Traits>{params_}.request(request).sequence.queries);
   }

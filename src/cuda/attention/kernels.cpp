@@ -18,7 +18,19 @@ using enum core::SinkMode;
 constexpr std::array kCompiledModes{LATENTIA_SINK_MODES};
 constexpr std::array<std::string_view, 4> kModeNames{"none", "tokens", "logits", "both"};
 
-enum class Way : std::uint8_t { kPrefill, kWindow, kSliding, kChunk, kDecode, kMixed, kMmaPrefill, kMmaDecode, kMmaMixed, kMma99Kb, kMma64Kb };
+enum class Way : std::uint8_t {
+  kPrefill,
+  kWindow,
+  kSliding,
+  kChunk,
+  kDecode,
+  kMixed,
+  kMmaPrefill,
+  kMmaDecode,
+  kMmaMixed,
+  kMma99Kb,
+  kMma64Kb
+};
 
 struct WayText {
   std::string_view name;
@@ -76,14 +88,29 @@ std::string tensor_refusal(const AttentionProblem& problem) {
   return problem.results.out.is_aligned(kChunkBytes) ? "" : misaligned("out");
 }
 
-// For the families that have neither every width nor any rare option.
 bool suits_family(Family family, const AttentionProblem& problem) {
-  return width_index_of(problem.cache) < width_count(family) && !has_rare_options(problem);
+  return width_index_of(problem.cache) < width_count(family) &&
+         (has_every_option(family) || !has_rare_options(problem));
 }
 
-bool suits_sliding(const AttentionProblem& problem, const core::Device& device) {
-  return suits_family(Family::kWindow, problem) && problem.results.dtype == problem.q_dtype && problem.mask.sink_tokens <= core::kBoxKeys &&
-         AttentionPlan(Family::kSliding, problem, device).sliding_tiles() <= 3;
+std::string sliding_refusal(const AttentionProblem& problem, const core::Device& device) {
+  if (problem.results.dtype != problem.q_dtype) return "it takes no fp32 out";
+  if (problem.mask.sink_tokens > sliding::kAtomKeys) {
+    return "sink_tokens is " + std::to_string(problem.mask.sink_tokens) + "; it takes at most " +
+           std::to_string(sliding::kAtomKeys);
+  }
+  if (AttentionPlan(Family::kSliding, problem, device).sliding_tiles() <= sliding::kMostTiles) return {};
+  return "the window is too wide: the query tokens that fill 64 rows may see at most " +
+         std::to_string(sliding::kMostTiles * sliding::kTileKeys - sliding::kAtomKeys + 1) +
+         " keys in all, where any sink tokens count as " + std::to_string(sliding::kAtomKeys);
+}
+
+Family family_of(Way way, const AttentionProblem& problem) {
+  if (way == Way::kWindow) return Family::kWindow;
+  if (way == Way::kSliding) return Family::kSliding;
+  if (way == Way::kChunk) return Family::kChunk;
+  if (way == Way::kDecode) return Family::kDecode;
+  return has_rare_options(problem) ? Family::kGeneral : Family::kFull;
 }
 
 std::string way_refusal(Way way, const AttentionProblem& problem, const core::Device& device) {
@@ -91,18 +118,18 @@ std::string way_refusal(Way way, const AttentionProblem& problem, const core::De
     return "it is only for k or v over 128 wide";
   }
   if (is_mma(way)) return mma_attention::refusal(problem, device);
-  if (way == Way::kWindow && !suits_family(Family::kWindow, problem)) {
-    return "it takes k and v up to 64 wide and not e4m3, without softcap, alibi_slopes, bias or dropout";
+  if (way == Way::kMixed) {
+    const std::string reason = problem.batch_invariant ? mma_attention::refusal(problem, device) : "";
+    return reason.empty() ? "" : "under batch_invariant, " + reason;
   }
-  if (way == Way::kSliding && !suits_sliding(problem, device)) return "it is too wide";
-  if (way == Way::kPrefill || way == Way::kWindow || way == Way::kSliding) return problem.must_split ? "it takes no splits above 1" : "";
-  if (way == Way::kChunk && !suits_family(Family::kChunk, problem)) {
-    return "it takes k and v up to 128 wide and not e4m3, without softcap, alibi_slopes, bias or dropout";
+  const Family family = family_of(way, problem);
+  if (!suits_family(family, problem)) {
+    return "it takes k and v up to " + std::to_string(kHeadWidths[width_count(family) - 1].keys) +
+           " wide and not e4m3, without softcap, alibi_slopes, bias or dropout";
   }
-  if (!problem.batch_invariant) return {};
-  if (way == Way::kDecode || way == Way::kChunk) return "it does not offer batch_invariant";
-  const std::string reason = mma_attention::refusal(problem, device);
-  return reason.empty() ? "" : "under batch_invariant, " + reason;
+  if (splits_keys(family)) return problem.batch_invariant ? "it does not offer batch_invariant" : "";
+  if (problem.must_split) return "it takes no splits above 1";
+  return way == Way::kSliding ? sliding_refusal(problem, device) : "";
 }
 
 template <Way kWay, SinkMode kMode>
@@ -112,14 +139,6 @@ std::string refusal(const AttentionProblem& problem, const core::Device& device)
     if (!reason.empty()) return reason;
   }
   return way_refusal(kWay, problem, device);
-}
-
-Family family_of(Way way, const AttentionProblem& problem) {
-  if (way == Way::kWindow) return Family::kWindow;
-  if (way == Way::kSliding) return Family::kSliding;
-  if (way == Way::kChunk) return Family::kChunk;
-  if (way == Way::kDecode) return Family::kDecode;
-  return has_rare_options(problem) ? Family::kGeneral : Family::kFull;
 }
 
 mma_attention::Plan mma_plan(Way way, const AttentionProblem& problem, const core::Device& device,
@@ -134,9 +153,12 @@ float time_of(Way way, const AttentionProblem& problem, const core::Device& devi
   return AttentionPlan(family_of(way, problem), problem, device, query_counts).estimated_us();
 }
 
+// Of those that serve the call.
 Way fastest(std::span<const Way> ways, const AttentionProblem& problem, const core::Device& device,
             core::Range query_counts) {
-  return *std::ranges::min_element(ways, {}, [&](Way way) { return time_of(way, problem, device, query_counts); });
+  return *std::ranges::min_element(ways, {}, [&](Way way) {
+    return way_refusal(way, problem, device).empty() ? time_of(way, problem, device, query_counts) : core::kInf;
+  });
 }
 
 // Requests with this many queries go to the decode kernel of a mixed way. Invariant ones of more rows would read their
@@ -149,7 +171,6 @@ core::Range short_counts(Way way, const AttentionProblem& problem) {
 
 Way short_way(Way way, const AttentionProblem& problem, const core::Device& device) {
   if (way == Way::kMmaMixed || problem.batch_invariant) return Way::kMmaDecode;
-  if (!mma_attention::refusal(problem, device).empty()) return Way::kDecode;
   // The longest request is left out of the average. If that is still not short, there are more prefills.
   const core::Range counts = short_counts(way, problem);
   const int others = core::ceil_div(problem.tokens - problem.max_q_len, std::max(problem.batch - 1, 1));
@@ -160,8 +181,13 @@ Way short_way(Way way, const AttentionProblem& problem, const core::Device& devi
 
 Way long_way(Way way, const AttentionProblem& problem, const core::Device& device) {
   if (way == Way::kMmaMixed) return Way::kMmaPrefill;
-  if (problem.batch_invariant || !suits_family(Family::kWindow, problem)) return Way::kPrefill;
-  return fastest(std::array{Way::kPrefill, Way::kWindow}, problem, device, kEveryQueryCount);
+  if (problem.batch_invariant) return Way::kPrefill;
+  // The longest request stands for all the long ones.
+  AttentionProblem typical = problem;
+  typical.batch = std::max(problem.tokens / problem.max_q_len, 1);
+  typical.must_split = false;
+  return fastest(std::array{Way::kPrefill, Way::kWindow, Way::kSliding, Way::kChunk}, typical, device,
+                 kEveryQueryCount);
 }
 
 bool suits(Way way, const AttentionProblem& problem, const core::Device& device) {
@@ -222,8 +248,9 @@ void run_way(Way way, const AttentionProblem& problem, const core::Launch& launc
   const int fewest_queries = problem.q_offsets ? 1 : problem.max_q_len;
   if (query_counts.begin > problem.max_q_len || query_counts.end <= fewest_queries) return;
   if (is_mma(way)) return run_mma<kMode>(mma_plan(way, problem, launch.device, query_counts), launch);
-  constexpr std::array kRuns{run_family<Family::kFull, kMode>, run_family<Family::kWindow, kMode>,
-                             run_family<Family::kGeneral, kMode>, run_family<Family::kDecode, kMode>, run_family<Family::kSliding, kMode>, run_family<Family::kChunk, kMode>};
+  constexpr std::array kRuns{run_family<Family::kFull, kMode>,    run_family<Family::kWindow, kMode>,
+                             run_family<Family::kGeneral, kMode>, run_family<Family::kDecode, kMode>,
+                             run_family<Family::kSliding, kMode>, run_family<Family::kChunk, kMode>};
   kRuns[static_cast<int>(family_of(way, problem))](problem, launch, query_counts);
 }
 
@@ -238,7 +265,8 @@ void run(const AttentionProblem& problem, const core::Launch& launch) {
 
 // The same for every kernel, so that a workspace still serves when a tuning record changes the choice.
 std::size_t workspace_bytes(const AttentionProblem& problem, const core::Device& device) {
-  return std::max({AttentionPlan(suits_family(Family::kChunk, problem) ? Family::kChunk : Family::kDecode, problem, device).workspace_bytes(),
+  const Family most_rows = suits_family(Family::kChunk, problem) ? Family::kChunk : Family::kDecode;
+  return std::max({AttentionPlan(most_rows, problem, device).workspace_bytes(),
                    mma_plan(Way::kMmaDecode, problem, device).workspace_bytes(),
                    mma_plan(Way::kMmaPrefill, problem, device).workspace_bytes()});
 }

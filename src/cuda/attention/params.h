@@ -9,6 +9,7 @@
 #include "core/kernel.h"
 #include "core/schedule.h"
 #include "core/sink_mode.h"
+#include "cuda/attention/sliding/walk.h"
 #include "cuda/merge/partials.h"
 #include "cuda/tile/tensor_map.h"
 
@@ -29,12 +30,11 @@ enum class Family : std::uint8_t {
   kGeneral,  // the same, with e4m3 caches, logit changes and dropout
   kDecode,   // equal shares of the keys, with every option
   kSliding,  // equal shares of the queries, with a narrow window's keys in a ring; for the first widths only
-  kChunk,    // equal shares of the keys, for twice the rows and without the options
+  kChunk,    // equal shares of the keys, for twice the rows; up to 128 wide, and without those options
 };
 
+constexpr bool has_every_option(Family family) { return family == Family::kGeneral || family == Family::kDecode; }
 constexpr bool splits_keys(Family family) { return family == Family::kDecode || family == Family::kChunk; }
-
-inline constexpr int kSlidingStageKeys = 48;
 
 constexpr int width_count(Family family) {
   if (family == Family::kWindow || family == Family::kSliding) return 1;
@@ -55,18 +55,24 @@ struct AttentionConfig {
 
 constexpr AttentionConfig config_of(Family family, int width_index) {
   using Row = std::array<AttentionConfig, kHeadWidths.size()>;
-  constexpr Row kFull{
-      {{3, 96, 6, 152, 56, true}, {2, 128, 2, 232, 40, true}, {2, 128, 2, 232, 40, true}, {2, 128, 2, 232, 40, false}, {2, 80, 2, 232, 40, false}}};
+  constexpr Row kFull{{{3, 96, 6, 152, 56, true},
+                       {2, 128, 2, 232, 40, true},
+                       {2, 128, 2, 232, 40, true},
+                       {2, 128, 2, 232, 40, false},
+                       {2, 80, 2, 232, 40, false}}};
   constexpr Row kWindow{{{3, 160, 3, 152, 56, true}}};
-  constexpr Row kGeneral{
-      {{2, 128, 4, 216, 72, false}, {2, 96, 4, 216, 72, false}, {2, 96, 4, 216, 72, false}, {2, 64, 4, 216, 72, false}, {2, 32, 4, 224, 56, false}}};
+  constexpr Row kGeneral{{{2, 128, 4, 216, 72, false},
+                          {2, 96, 4, 216, 72, false},
+                          {2, 96, 4, 216, 72, false},
+                          {2, 64, 4, 216, 72, false},
+                          {2, 32, 4, 224, 56, false}}};
   // These take three quarters of the registers, which leaves room for a block of the merge kernel.
   constexpr Row kDecode{{{1, 144, 4, 248, 136, false},
                          {1, 128, 3, 248, 136, false},
                          {1, 128, 3, 248, 136, false},
                          {1, 64, 4, 248, 136, false},
                          {1, 48, 3, 248, 136, false}}};
-  constexpr Row kSliding{{{3, 144, 11, 152, 56, true}}};
+  constexpr Row kSliding{{{3, sliding::kTileKeys, sliding::kStages, 152, 56, true}}};
   constexpr Row kChunk{{{2, 128, 4, 216, 72, false}, {2, 128, 2, 216, 72, false}, {2, 128, 2, 216, 72, false}}};
   return std::array{kFull, kWindow, kGeneral, kDecode, kSliding, kChunk}[static_cast<int>(family)][width_index];
 }
@@ -81,7 +87,7 @@ struct PageMaps {
   CUtensorMap tiles;
 };
 
-// The jobs of the families with a queue.
+// The jobs of the families that do not split keys.
 struct JobOrder {
   core::Divisor job_tokens;
   core::Divisor packs;  // of all the KV heads
@@ -102,8 +108,6 @@ struct AttentionParams {
 
   JobOrder order;
   int most_tiles = 0;  // of a sliding step
-  int knobs = 0;
-  long long* trace = nullptr;
 
   core::Schedule schedule;   // its tiles are boxes
   bool splits_keys = false;  // otherwise each cut moves to the nearer end of its unit

@@ -81,27 +81,50 @@ float AttentionPlan::key_us() const {
   return static_cast<float>(config_.warpgroups) * std::max(product_cycles, softmax_cycles) / kCyclesPerUs;
 }
 
-// Of key_us(). A lone warpgroup hides nothing, and keys that TMA cannot load wait for the loading warps.
+// Whether TMA cannot load the keys.
+bool AttentionPlan::is_copied() const {
+  return problem_.cache.is_fp8 || (problem_.page_table.pages && problem_.cache.page_size < kBoxKeys);
+}
+
+// Of key_us(). A lone warpgroup hides nothing, and copied keys wait for the loading warps.
 float AttentionPlan::slowdown() const {
-  const bool is_copied = problem_.cache.is_fp8 || (problem_.page_table.pages && problem_.cache.page_size < kBoxKeys);
-  if (is_copied) return family_ == Family::kDecode ? 4.2F : 2.7F;
+  if (is_copied()) return family_ == Family::kDecode ? 4.2F : 2.7F;
   if (has_rare_options(problem_)) return family_ == Family::kDecode ? 3.4F : 2.2F;
   return family_ == Family::kDecode ? 1.35F : 1;
 }
 
-int AttentionPlan::sliding_tiles() const {
-  constexpr int kAlignmentKeys = 7;
-  AttentionProblem window = problem_;
-  window.mask.sink_tokens = 0;
-  const int sink_keys = problem_.mask.sink_tokens > 0 ? kBoxKeys : 0;
-  return ceil_div(gpu::most_keys(window, job_tokens()) + kAlignmentKeys + sink_keys, config_.tile_keys);
+int AttentionPlan::window_keys() const {
+  AttentionProblem without_sinks = problem_;
+  without_sinks.mask.sink_tokens = 0;
+  return gpu::most_keys(without_sinks, job_tokens());
 }
 
-float AttentionPlan::sliding_us() const { return 1; }
+int AttentionPlan::sliding_tiles() const {
+  return sliding::tiles_for(window_keys() + sliding::kAtomKeys - 1, problem_.mask.sink_tokens > 0);
+}
+
+// A block's steps follow each other at the pace of its multipliers or of its loader.
+float AttentionPlan::sliding_us(int queries) const {
+  constexpr float kStepUs = 0.25F;
+  constexpr float kTileUs = 0.5F;
+  const float stage_us = is_copied() ? 3 : 0.25F;
+  // Without lengths, steps usually end with an atom.
+  const bool is_aligned = !has_lengths(problem_) && job_tokens() % sliding::kAtomKeys == 0;
+  const int tiles = is_aligned ? sliding::tiles_for(window_keys(), problem_.mask.sink_tokens > 0) : sliding_tiles();
+  const auto share = [&](int count) {
+    return static_cast<float>(ceil_div(problem_.batch * packs() * count, processors_));
+  };
+  const float steps = share(ceil_div(queries, job_tokens()));
+  const float keys =
+      steps * static_cast<float>(job_tokens()) + share(1) * static_cast<float>(tiles * sliding::kTileKeys);
+  const float step_us = kStepUs + kTileUs * static_cast<float>(tiles);
+  // The pipeline takes two steps' time to fill.
+  return kLaunchUs + std::max((steps + 2) * step_us, keys / sliding::kStageKeys * stage_us);
+}
 
 float AttentionPlan::estimated_us() const {
-  if (family_ == Family::kSliding) return sliding_us();
   const int queries = std::clamp(ceil_div(problem_.tokens, problem_.batch), 1, most_queries_);
+  if (family_ == Family::kSliding) return sliding_us(queries);
   const auto requests = static_cast<float>(problem_.batch);
   const float jobs = requests * static_cast<float>(packs()) * static_cast<float>(ceil_div(queries, job_tokens()));
   const auto job_us = [&](int keys) {
@@ -134,7 +157,9 @@ Partials AttentionPlan::partials(std::byte* workspace) const {
 // The partial results of a block on every multiprocessor, and then the queue's counter.
 std::size_t AttentionPlan::workspace_bytes() const {
   const Partials own = partials(nullptr);
-  const Partials of_block{.rows = ceil_div(unit_tokens(), packing_.tokens) * core::Packing::kRows, .width = own.width, .slots_per_team = own.slots_per_team};
+  const int warpgroups = splits_keys(family_) ? ceil_div(unit_tokens(), packing_.tokens) : 1;
+  const Partials of_block{
+      .rows = warpgroups * core::Packing::kRows, .width = own.width, .slots_per_team = own.slots_per_team};
   return of_block.bytes(processors_) + sizeof(unsigned);
 }
 
@@ -217,10 +242,8 @@ AttentionParams AttentionPlan::params(const core::Launch& launch) const {
   params.query_counts = query_counts_;
   encode_maps(params);
   if (!splits_keys(family_)) {
- params.order = order(launch.workspace);
-    params.most_tiles = sliding_tiles();
-    if (const char* x = getenv("X_KNOBS")) params.knobs = atoi(x);
-    if (params.knobs & 1024) params.trace = reinterpret_cast<long long*>(launch.workspace + (64 << 20));
+    params.order = order(launch.workspace);
+    if (family_ == Family::kSliding) params.most_tiles = sliding_tiles();
     return params;
   }
   params.splits_keys = launch.splits == 0 ? is_worth_splitting() : launch.splits > 1;
@@ -230,6 +253,6 @@ AttentionParams AttentionPlan::params(const core::Launch& launch) const {
   return params;
 }
 
-int AttentionPlan::blocks() const { if (const char* x = getenv("X_BLOCKS"); x && *x) return atoi(x); return splits_keys(family_) ? packs() : std::min(most_jobs(), processors_); }
+int AttentionPlan::blocks() const { return splits_keys(family_) ? packs() : std::min(most_jobs(), processors_); }
 
 }  // namespace latentia::gpu

@@ -37,7 +37,7 @@ class AttentionPlan {
   // The page table's width stands in for the lengths.
   float estimated_us() const;
 
-  // For any family.
+  // No family needs more than one that splits keys.
   std::size_t workspace_bytes() const;
 
   // The most that a step of the sliding family has.
@@ -54,7 +54,9 @@ class AttentionPlan {
   int most_jobs() const { return problem_.batch * packs() * core::ceil_div(most_queries_, job_tokens()); }
   int most_keys(int queries) const { return gpu::most_keys(problem_, queries, core::kBoxKeys); }
   bool is_worth_splitting() const;
-  float sliding_us() const;
+  bool is_copied() const;
+  int window_keys() const;  // that a job sees, without the sink tokens
+  float sliding_us(int queries) const;
   float overhead_us() const;
   float key_us() const;
   float slowdown() const;

@@ -89,8 +89,8 @@ class TileLoader {
 #pragma unroll
         for (int slab = 0; slab < kSlabs; ++slab) {
           cutlass::arch::cp_async_zfill<sizeof(uint2)>(
-              &tile[slab].chunk(box * kBoxKeys + row + lane / kSlabChunks, lane % kSlabChunks), from + slab * kSlabColumns,
-              slab * kSlabColumns + lane % kSlabChunks * kChunkValues < pages.width);
+              &tile[slab].chunk(box * kBoxKeys + row + lane / kSlabChunks, lane % kSlabChunks),
+              from + slab * kSlabColumns, slab * kSlabColumns + lane % kSlabChunks * kChunkValues < pages.width);
         }
       }
     }

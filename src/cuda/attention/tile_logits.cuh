@@ -23,7 +23,6 @@ __device__ __forceinline__ void hide_in_box(Scores& scores, int first, auto is_h
 struct RowChanges {
   float scale;
   float slopes[2];
-  int own_keys[2];
 };
 
 template <class Traits>
@@ -40,7 +39,6 @@ class TileLogits {
 #pragma unroll
     for (int i = 0; i < Scores::kRows; ++i) {
       rows.slopes[i] = problem_.changes.alibi_slopes.at(job_.request_index, row(i).head);
-      rows.own_keys[i] = problem_.mask.own_key(job_.request.sequence, row(i).query);
     }
     return rows;
   }
@@ -53,7 +51,8 @@ class TileLogits {
       take_tanh(scores.values, scale * core::reciprocal(changes.softcap));
       scale = changes.softcap;
     }
-    if (!changes.alibi_slopes.data && !changes.bias.data && __all_sync(kAllLanes, scale > 0 && scale < 0x1p100F)) return scale;
+    if (!changes.alibi_slopes.data && !changes.bias.data && __all_sync(kAllLanes, scale > 0 && scale < 0x1p100F))
+      return scale;
 #pragma unroll
     for (float& score : scores.values) score *= scale;
     if (changes.alibi_slopes.data) add_slopes(scores, rows);
@@ -130,10 +129,11 @@ class TileLogits {
   __device__ __forceinline__ void add_slopes(Scores& logits, const RowChanges& rows) const {
 #pragma unroll
     for (int i = 0; i < Scores::kRows; ++i) {
+      const int own = problem_.mask.own_key(job_.request.sequence, row(i).query);
 #pragma unroll
       for (int first = 0; first < Scores::kPerRow; first += kPerBox) {
         // Conversions share the exponentials' unit, so a box has only one.
-        const auto distance = static_cast<float>(rows.own_keys[i] - key(first));
+        const auto distance = static_cast<float>(own - key(first));
 #pragma unroll
         for (int k = 0; k < kPerBox; ++k) {
           float& logit = logits.at(i, first + k);

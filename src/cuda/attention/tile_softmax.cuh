@@ -4,97 +4,14 @@
 // whether that was right, and if not, the tile is done again with care.
 #pragma once
 
-#include <cuda/std/utility>
-
 #include "cuda/attention/tile_logits.cuh"
-#include "cuda/tile/online_softmax.cuh"
+#include "cuda/attention/weigher.cuh"
 
-#ifndef XEXP
-#define XEXP core::power_of_two
-#endif
-#ifndef XMAXN
-#define XMAXN Scores::kPerRow
-#endif
 namespace latentia::gpu {
-
-// The arithmetic, whatever the job.
-template <class Traits>
-struct Weigher {
-  using Scores = typename Traits::Scores;
-  using Sums = typename Traits::Sums;
-  using Weights = typename Traits::Weights;
-  using States = OnlineSoftmax<Scores>;
-
-  // Raises each row's peak to its largest logit, and rescales the sums of the job's earlier tiles, if it has any.
-  __device__ __forceinline__ static void weigh_carefully(Scores& scores, States& states, Weights& weights, Sums& sums,
-                                                  bool opens_job, float scale_log2, auto drop) {
-    float decays[Scores::kRows];
-    exponentiate(scores, states, decays, opens_job, scale_log2);
-    drop(scores);
-    pack(scores, weights);
-    if (opens_job) return;
-#pragma unroll
-    for (int i = 0; i < Sums::kRows; ++i) {
-#pragma unroll
-      for (int k = 0; k < Sums::kPerRow; ++k) sums.at(i, k) *= decays[i];
-    }
-  }
-
-  // The part of that which touches neither weights nor sums.
-  __device__ __forceinline__ static void exponentiate(Scores& scores, States& states, float (&decays)[Scores::kRows],
-                                                      bool opens_job, float scale_log2) {
-    if (opens_job) states = {};
-    float scales[Scores::kRows];
-#pragma unroll
-    for (int i = 0; i < Scores::kRows; ++i) {
-      const float largest = Scores::reduce_row(reduce_own<XMAXN>(scores, i, kLarger), kLarger);
-      const float peak = fmaxf(states.peaks[i], largest * scale_log2);
-      decays[i] = opens_job ? 0 : core::power_of_two(states.peaks[i] - peak);
-      states.peaks[i] = peak;
-      scales[i] = scale_log2;
-    }
-    if (__any_sync(kAllLanes, is_large(states.peaks[0]) | is_large(states.peaks[1]))) [[unlikely]] {
-#pragma unroll
-      for (int i = 0; i < Scores::kRows; ++i) {
-        const float early = is_large(states.peaks[i]) ? ::cuda::std::exchange(scales[i], 1.0F) : 1;
-#pragma unroll
-        for (int k = 0; k < Scores::kPerRow; ++k) scores.at(i, k) *= early;
-      }
-    }
-#pragma unroll
-    for (int i = 0; i < Scores::kRows; ++i) {
-      states.masses[i] = fmaf(states.masses[i], decays[i], weigh_row(scores, i, scales[i], states.peaks[i]));
-    }
-  }
-
-  // A peak is a rounded product, and a fused multiply-add does not round. Past this, equal logits would weigh
-  // unequally, so they are scaled first.
-  __device__ __forceinline__ static bool is_large(float peak) { return fabsf(peak) > 256; }
-
-  // Turns row i into weights, and gives the thread's sum of them.
-  __device__ __forceinline__ static float weigh_row(Scores& scores, int i, float scale, float peak) {
-#pragma unroll
-    for (int k = 0; k < Scores::kPerRow; ++k) scores.at(i, k) = XEXP(fmaf(scores.at(i, k), scale, -peak));
-    return reduce_own<Scores::kPerRow>(scores, i, kSum);
-  }
-
-  // An accumulator's layout is that of an operand in registers.
-  __device__ __forceinline__ static void pack(const Scores& powers, Weights& weights) {
-#pragma unroll
-    for (int step = 0; step < Traits::kTileKeys / kStepDepth; ++step) {
-#ifdef XTRUNC
-      const auto pr = [&](int j) { return __byte_perm(__float_as_uint(powers.values[8 * step + j]) + XTRUNC, __float_as_uint(powers.values[8 * step + j + 1]) + XTRUNC, 0x7632); };
-      weights[step] = {pr(0), pr(2), pr(4), pr(6)};
-#else
-      weights[step] = pack_step<typename Traits::Element>(powers, step);
-#endif
-    }
-  }
-};
 
 template <class Traits>
 class TileSoftmax {
-  using Base = Weigher<Traits>;
+  using Arithmetic = Weigher<Traits>;
   using Scores = typename Traits::Scores;
   using Sums = typename Traits::Sums;
   using Weights = typename Traits::Weights;
@@ -113,7 +30,7 @@ class TileSoftmax {
   // Turns the scores of a job's first tile into weights, in place.
   __device__ __forceinline__ void open(Scores& scores, States& states) const {
     float decays[Scores::kRows];
-    Base::exponentiate(scores, states, decays, true, scale_log2());
+    Arithmetic::exponentiate(scores, states, decays, true, scale_log2());
     if (drops_weights()) logits().drop(scores);
   }
 
@@ -126,10 +43,10 @@ class TileSoftmax {
     bool needs_care[Scores::kRows];
 #pragma unroll
     for (int i = 0; i < Scores::kRows; ++i) {
-      masses[i] = Base::weigh_row(powers, i, scale_log2(), states.peaks[i]);
-      needs_care[i] = masses[i] > kLargestMass | Base::is_large(states.peaks[i]);
+      masses[i] = Arithmetic::weigh_row(powers, i, scale_log2(), states.peaks[i]);
+      needs_care[i] = masses[i] > kLargestMass | Arithmetic::is_large(states.peaks[i]);
     }
-    Base::pack(powers, weights);
+    Arithmetic::pack(powers, weights);
     if (__any_sync(kAllLanes, needs_care[0] | needs_care[1])) [[unlikely]] {
       // The other rows may be another request's, which must not change this one's bits.
       const auto is_live = [&](int i) { return JobRow(params_.packing, job_, late_thread_index(), i).is_live; };
@@ -142,7 +59,7 @@ class TileSoftmax {
 
   __device__ __forceinline__ void weigh_carefully(Scores& scores, States& states, Weights& weights, Sums& sums,
                                                   bool opens_job) const {
-    Base::weigh_carefully(scores, states, weights, sums, opens_job, scale_log2(), [&](Scores& powers) {
+    Arithmetic::weigh(scores, states, weights, sums, opens_job, scale_log2(), [&](Scores& powers) {
       if (drops_weights()) logits().drop(powers);
     });
   }

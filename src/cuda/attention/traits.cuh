@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/attention/params.h"
+#include "cuda/attention/served_requests.cuh"
 #include "cuda/tile/fragment.cuh"
 #include "cuda/tile/wgmma.cuh"
 
@@ -18,7 +19,7 @@ struct AttentionTraits {
   static constexpr bool kHasShortJobs = kFamily == Family::kWindow;
   static constexpr bool kSlides = kFamily == Family::kSliding;
   static constexpr bool kSplitsKeys = splits_keys(kFamily);
-  static constexpr bool kHasEveryOption = kFamily == Family::kGeneral || kFamily == Family::kDecode;
+  static constexpr bool kHasEveryOption = has_every_option(kFamily);
   static constexpr bool kHasSinkTokens = core::has_sink_tokens(kMode);
   static constexpr bool kHasSinkLogits = core::has_sink_logits(kMode);
 
@@ -46,18 +47,8 @@ struct AttentionTraits {
 
 // The problem, in the terms that core::Schedule asks for.
 template <class Traits>
-struct ProblemView {
+struct ProblemView : ServedRequests<AttentionParams> {
   static constexpr bool batch_invariant = false;
-
-  const AttentionParams& params;
-
-  __device__ __forceinline__ core::Request request(int index) const {
-    core::Request request = params.problem.request(index);
-    if (!params.query_counts.contains(request.sequence.queries)) request.sequence.queries = 0;
-    return request;
-  }
-
-  __device__ __forceinline__ static int tensor_request(int index) { return index; }
 
   __device__ __forceinline__ core::KeySet visible_to_any(core::Sequence all, core::Range queries) const {
     return Traits::in_mode(params.problem.mask.visible_to_any(all, queries));

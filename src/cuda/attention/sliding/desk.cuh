@@ -2,29 +2,20 @@
 // and every access to global memory, which would otherwise lengthen each step's chain of dependent instructions.
 #pragma once
 
+#include "cuda/attention/sliding/edges.cuh"
 #include "cuda/attention/sliding/key_ring.cuh"
 #include "cuda/tile/elements.cuh"
 
 namespace latentia::gpu::sliding {
 
-// Keys are counted in columns, from the start of the step's first tile.
-struct alignas(16) Step {
-  int tiles;      // none ends the block's work
-  int first_row;  // in the ring
+// Where a step's keys lie in the ring.
+struct alignas(16) StepTiles {
+  int count;  // 0 ends the block's work
+  int first_row;
   unsigned first_stage;
   unsigned end_stage;
-  core::Sequence sequence;
-  int first_query;
-  core::Range unmasked;
-  int sink_row;
-  int is_valid;
+  int first_atom_row;  // that of the sink tokens, if there are any
 };
-
-// Sink tokens count in their own box, even while the window holds them.
-template <class Traits>
-__device__ __forceinline__ core::Range past_sinks(core::Range window, core::Range sinks) {
-  return {Traits::kHasSinkTokens ? max(window.begin, sinks.end) : window.begin, window.end};
-}
 
 // Where a step's rows lie in the caller's tensors.
 struct StepRows {
@@ -38,8 +29,10 @@ struct StepRows {
 };
 
 struct Desk {
-  Step step;
+  StepTiles tiles;
+  StepMask mask;
   StepRows rows;
+  bool is_valid;
   cutlass::arch::ClusterTransactionBarrier ready;
   float scalars[core::Packing::kRows];  // each row's sink logit, and then its LSE
 };
@@ -48,7 +41,10 @@ struct Desk {
 inline constexpr int kDesksEach = 2;
 using DeskSlab = Slab<core::Packing::kRows>;
 
-// The named barrier at which a warpgroup hands a desk back.
+__device__ __forceinline__ int desk_index(int warpgroup, unsigned n) { return warpgroup * kDesksEach + n % kDesksEach; }
+
+// Of the named barrier at which a warpgroup hands a desk back. One serves both desks, since the warpgroup gets no
+// further step until the server has been there.
 inline constexpr int kDeskThreads = kWarpgroupSize + kWarpSize;
 
 template <class Traits>
@@ -63,44 +59,18 @@ class Server {
 
   __device__ __forceinline__ void run() {
     int skipped = warpgroup_;  // steps, before this warpgroup's next
-    unsigned first_stage = Ring::kFirstStage;
-    unsigned strips = 0;
-    for_each_strip<Traits>(params_, [&](const Strip<Traits>& strip) {
-      const core::Range positions = strip.positions();
-      const core::Range heads = params_.packing.heads_of(strip.pack);
-      float sinks[kOwnRows];
-      int step = strip.steps.begin + skipped;
+    for_each_strip<Traits>(params_, [&](const Strip& strip) {
+      const core::Range positions = strip.walk.positions(strip.steps);
+      const int first_step = strip.steps.begin + skipped;
+      int step = first_step;
 #pragma unroll 1
-      for (; step < strip.steps.end; step += kWarpgroups) {
-        const core::Range queries = strip.queries(step);
-        const int first_token = strip.request.first_token;
-        const StepRows rows{strip.request_index, {first_token + queries.begin, first_token + queries.end}, heads};
-        if (posted_ == 0) {
-          if (lane_index() == 0) prefetch_box(params_.queries, rows.box(params_), l2_policy(false));
-          cudaGridDependencySynchronize();
-        }
-        const int index = clear_desk();
-        request_queries(index, rows);
-        Desk& desk = desks_[index];
-        if (lane_index() == 0) {
-          desk.rows = rows;
-          desk.step = described(strip, step, positions.begin, first_stage, strips);
-        }
-#pragma unroll
-        for (int i = 0; i < kOwnRows; ++i) {
-          if constexpr (Traits::kHasSinkLogits) {
-            if (step == strip.steps.begin + skipped) sinks[i] = sink_logit(heads, own_row(i));
-            desk.scalars[own_row(i)] = sinks[i];
-          }
-        }
-        desk.ready.arrive();
-      }
+      for (; step < strip.steps.end; step += kWarpgroups) post(strip, step, positions.begin, step == first_step);
       skipped = step - strip.steps.end;
-      first_stage += Ring::stages_for(positions.size());
-      ++strips;
+      first_stage_ += stages_for(positions.size());
+      ++strips_;
     });
     Desk& last = desks_[clear_desk()];
-    if (lane_index() == 0) last.step = {.tiles = 0, .first_stage = first_stage, .end_stage = first_stage};
+    if (lane_index() == 0) last.tiles = {.count = 0, .first_stage = first_stage_, .end_stage = first_stage_};
     last.ready.arrive();
     clear_desk();
     cute::tma_store_wait<0>();
@@ -109,28 +79,57 @@ class Server {
  private:
   __device__ __forceinline__ static int own_row(int i) { return lane_index() + i * kWarpSize; }
 
+  __device__ __forceinline__ void post(const Strip& strip, int step, int first_position, bool opens_strip) {
+    const StepRows rows = rows_of(strip, step);
+    if (posted_ == 0) {
+      prefetch_queries(rows);
+      cudaGridDependencySynchronize();
+    }
+    const int index = clear_desk();
+    request_queries(index, rows);
+    Desk& desk = desks_[index];
+    const StepKeys keys = strip.walk.keys(step);
+    desk.mask.write(strip.walk, step, keys.begin(), params_.packing.heads);
+    if (lane_index() == 0) {
+      desk.tiles = tiles_of(keys, first_position, strip.walk.has_sinks);
+      desk.rows = rows;
+      desk.is_valid = strip.is_valid;
+    }
+    if constexpr (Traits::kHasSinkLogits) {
+#pragma unroll
+      for (int i = 0; i < kOwnRows; ++i) {
+        if (opens_strip) sink_logits_[i] = sink_logit(rows.heads, own_row(i));
+        desk.scalars[own_row(i)] = sink_logits_[i];
+      }
+    }
+    desk.ready.arrive();
+    if (step + kWarpgroups < strip.steps.end) prefetch_queries(rows_of(strip, step + kWarpgroups));
+  }
+
+  __device__ __forceinline__ StepRows rows_of(const Strip& strip, int step) const {
+    const core::Range queries = strip.walk.queries(step);
+    return {.request = strip.request_index,
+            .tokens = {strip.first_token + queries.begin, strip.first_token + queries.end},
+            .heads = params_.packing.heads_of(strip.pack)};
+  }
+
+  __device__ __forceinline__ StepTiles tiles_of(StepKeys keys, int first_position, bool has_sinks) const {
+    const int first_row = Ring::row_of(first_stage_, keys.begin() - first_position);
+    return {.count = keys.tiles,
+            .first_row = first_row,
+            .first_stage = first_stage_ + static_cast<unsigned>(keys.oldest - first_position) / kStageKeys,
+            .end_stage = first_stage_ + stages_for(keys.end - first_position),
+            .first_atom_row = has_sinks ? Ring::sink_row(strips_) : first_row};
+  }
+
   __device__ __forceinline__ float sink_logit(core::Range heads, int row) const {
     const int head = min(heads.begin + params_.packing.heads.remainder(row), heads.end - 1);
     return ResultRow{params_.problem.results, 0, 0, head}.sink();
   }
 
-  __device__ __forceinline__ Step described(const Strip<Traits>& strip, int step, int first_position,
-                                            unsigned first_stage, unsigned strips) const {
-    const StepKeys keys = strip.keys(step);
-    const int origin = keys.end - keys.tiles * Traits::kTileKeys;
-    const core::Sequence all = strip.request.sequence;
-    const core::Sequence sequence{{all.keys.begin - origin, all.keys.end - origin}, all.queries};
-    const core::Range queries = strip.queries(step);
-    const unsigned row = first_stage % Traits::kConfig.stages * kSlidingStageKeys + (origin - first_position);
-    return {.tiles = keys.tiles,
-            .first_row = static_cast<int>(row % Ring::kRows),
-            .first_stage = first_stage + static_cast<unsigned>(strip.oldest_key(keys) - first_position) / kSlidingStageKeys,
-            .end_stage = first_stage + Ring::stages_for(keys.end - first_position),
-            .sequence = sequence,
-            .first_query = queries.begin,
-            .unmasked = past_sinks<Traits>(params_.problem.mask.visible_to_all(sequence, queries).window, params_.problem.mask.visible_to_any(sequence, queries).sinks),
-            .sink_row = Ring::sink_row(strips),
-            .is_valid = strip.request.valid};
+  __device__ __forceinline__ void prefetch_queries(const StepRows& rows) const {
+    if (lane_index() == 0) prefetch_box(params_.queries, rows.box(params_), l2_policy(false));
+    __syncwarp();
   }
 
   __device__ __forceinline__ void request_queries(int index, const StepRows& rows) {
@@ -146,9 +145,9 @@ class Server {
 
   // Stores the results that the next desk holds, and gives its index. TMA may still be reading its slab.
   __device__ __forceinline__ int clear_desk() {
-    const int index = warpgroup_ * kDesksEach + posted_ % kDesksEach;
+    const int index = desk_index(warpgroup_, posted_);
     if (posted_++ < kDesksEach) return index;
-    cutlass::arch::NamedBarrier::sync(kDeskThreads, index);
+    cutlass::arch::NamedBarrier::sync(kDeskThreads, warpgroup_);
     const StepRows rows = desks_[index].rows;
     // TMA cannot leave out the rows that are not the step's.
     if (!params_.has_result_map || rows.tokens.size() < params_.packing.tokens) {
@@ -175,7 +174,8 @@ class Server {
     if (chunk * kChunkValues < params_.problem.cache.values.width) {
 #pragma unroll 1
       for (int i = lane_index() / kSlabChunks; i < core::Packing::kRows; i += kWarpSize / kSlabChunks) {
-        with_row(rows, i, [&](const ResultRow& row) { reinterpret_cast<uint4*>(row.out())[chunk] = slab.chunk(i, chunk); });
+        with_row(rows, i,
+                 [&](const ResultRow& row) { reinterpret_cast<uint4*>(row.out())[chunk] = slab.chunk(i, chunk); });
       }
     }
     cutlass::arch::fence_view_async_shared();
@@ -192,7 +192,10 @@ class Server {
   Desk* const desks_;
   DeskSlab* const slabs_;
   const int warpgroup_;
-  unsigned posted_ = 0;
+  unsigned posted_ = 0;                       // steps
+  unsigned strips_ = 0;                       // before this one
+  unsigned first_stage_ = Ring::kFirstStage;  // of this strip
+  float sink_logits_[kOwnRows];
 };
 
 }  // namespace latentia::gpu::sliding
