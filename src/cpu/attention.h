@@ -116,12 +116,13 @@ struct Block {
       const int head = row / rows.size();
       const int first = rows.begin + row % rows.size();
       const int first_head = (unit.kv_head + head) * group;
-      const int end = std::min(some.end, (head + 1) * rows.size());
-      RowIndex index{unit.request, unit.first_token + first / group, first_head + first % group};
-      // A loop for each token lets the compiler take what depends on the token alone out of it.
-      for (; row < end; ++index.token, index.head = first_head) {
-        const int stop = std::min(end, row + static_cast<int>(first_head + group - index.head));
-        for (; row < stop; ++row, ++index.head) visit(row, index);
+      int token = unit.first_token + first / group;
+      int member = first % group;
+      for (const int end = std::min(some.end, (head + 1) * rows.size()); row < end; ++row) {
+        visit(row, RowIndex{unit.request, token, first_head + member});
+        if (++member < group) continue;
+        member = 0;
+        ++token;
       }
     }
   }

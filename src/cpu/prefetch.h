@@ -75,8 +75,8 @@ class LineList {
   void add(const PerRow<const std::byte*>& rows, int row_count, int row_bytes) {
     const int bytes = std::min(row_bytes, kMaxRowBytes);
     int count = count_;
-    for (int offset = 0; offset < bytes; offset += kCacheLine, count += row_count) {
-      for (int row = 0; row < row_count; ++row) lines_[count + row] = rows[row] + offset;
+    for (int row = 0; row < row_count; ++row) {
+      for (int offset = 0; offset < bytes; offset += kCacheLine) lines_[count++] = rows[row] + offset;
     }
     count_ = count;
   }

@@ -28,9 +28,7 @@ void RowWriter::write(const PartialRow& row, const RowIndex& index) const {
 
 void RowWriter::write(std::span<const WholeRow> rows) const {
   constexpr float kLargestSinkLogit = 1e38F;  // finite in base 2
-  thread_local FinishedRows kept;  // clearing it would take as long as a few rows
-  FinishedRows& all = kept;
-  all.count = 0;
+  FinishedRows all;
   for (const WholeRow& row : rows) {
     all.peaks[all.count] = row.values.state.peak;
     all.masses[all.count] = row.values.state.mass;

@@ -27,11 +27,10 @@ int threads_of(const core::SlotCopy& copy) {
   return threads_to_move(copy.tokens * (bytes_of(cache, cache.latent) + bytes_of(cache, cache.rope)));
 }
 
-void write_integers(const core::PagedCache& cache, const core::AffineEncoder encoder, std::span<const float> values,
+void write_integers(const core::PagedCache& cache, const core::AffineEncoder& encoder, std::span<const float> values,
                     std::byte* codes) {
   if (cache.format == core::Format::kInt8) {
-#pragma omp simd
-    for (std::size_t i = 0; i < values.size(); ++i) codes[i] = static_cast<std::byte>(encoder.code(values[i]));
+    for (const float value : values) *codes++ = static_cast<std::byte>(encoder.code(value));
     return;
   }
   for (; !values.empty(); values = values.subspan(core::kCodeRun), codes += sizeof(std::uint32_t)) {

@@ -53,12 +53,10 @@ Floats round_both(const float* low, const float* high) {
 // The bf16 weights of keys 2n and 2n + 1 replace that of key n. Their mass has been summed already.
 void round_weights(const RowBlock block, int pairs) {
   if (block.has_rows_in_lanes()) {
-    constexpr std::ptrdiff_t kStride = kBlocking.block_rows;
-    for (float* weights = block.scores; weights < block.scores + block.rows; weights += kLanes) {
-      LATENTIA_PRAGMA(GCC unroll 4)
-      for (std::ptrdiff_t pair = 0; pair < pairs; ++pair) {
-        const Floats halves = round_both(weights + 2 * pair * kStride, weights + (2 * pair + 1) * kStride);
-        store(weights + pair * kStride, interleave<0, kLanes>(halves, halves));
+    for (int pair = 0; pair < pairs; ++pair) {
+      for (int row = 0; row < block.rows; row += kLanes) {
+        const Floats halves = round_both(block.score(row, 2 * pair), block.score(row, 2 * pair + 1));
+        store(block.score(row, pair), interleave<0, kLanes>(halves, halves));
       }
     }
     return;
@@ -132,17 +130,6 @@ struct FlushedBf16 {
   static void write(std::byte* target, Floats values) { store(target, _mm512_maskz_cvtneps_pbh(kAllLanes, values)); }
 };
 
-// From the first zero on, which may have been a subnormal number, the rest is rounded exactly.
-void narrow_in_pairs(const float* source, float factor, int count, core::Dtype dtype, std::byte* target) {
-  std::ptrdiff_t done = 0;
-  for (; dtype == core::Dtype::kBfloat16 && done + 2 * kLanes <= count; done += 2 * kLanes) {
-    const __m512bh both = _mm512_cvtne2ps_pbh(load(source + done + kLanes) * factor, load(source + done) * factor);
-    if (_mm512_testn_epi16_mask(bits_as<__m512i>(both), _mm512_set1_epi16(0x7fff)) != 0) break;
-    store(target + done * Bf16::kBytes, both);
-  }
-  if (done < count) narrow(source + done, factor, count - static_cast<int>(done), dtype, target + done * Bf16::kBytes);
-}
-
 void decode_flushed(const core::PagedCache& cache, core::KeyPlace place, core::Dtype dtype, std::byte* target) {
   if (dtype == core::Dtype::kBfloat16) return decode_as<FlushedBf16>(cache, place, target);
   decode(cache, place, dtype, target);
@@ -160,7 +147,6 @@ LATENTIA_END_TARGET
 const latentia::cpu::Routines& latentia::cpu::avx512_bf16_routines() {
   static const Routines routines = [] {
     Routines extended = avx512_routines();
-    extended.narrow = avx512_bf16::narrow_in_pairs;
     extended.decode = avx512_bf16::decode_flushed;
     extended.decode_e4m3 = avx512_bf16::decode_e4m3_flushed;
     extended.bf16 =
