@@ -252,7 +252,9 @@ class FlashAttention3:
     def get_scheduler_metadata(self, *, batch_size, cache_seqlens, **_):
         assert batch_size == len(cache_seqlens)
 
-    def flash_attn_func(self, q, k, v, *, softmax_scale, causal, window_size, softcap, num_splits, **indices):
+    def flash_attn_func(
+        self, q, k, v, *, softmax_scale, causal=False, window_size=(-1, -1), softcap=0, num_splits=1, **indices
+    ):
         options = {name: tensor.numpy() for name, tensor in indices.items() if tensor is not None}
         options |= {"scale": softmax_scale, "causal": causal, "window": window_size, "softcap": softcap or None}
         out, _ = reference.attention(*(tensor.float().numpy() for tensor in (q, k, v)), **options)
@@ -263,9 +265,11 @@ class FlashAttention3:
         return self.flash_attn_func(q, k, v, q_offsets=cu_seqlens_q, kv_offsets=cu_seqlens_k, **options)
 
     def flash_attn_with_kvcache(
-        self, q, k, v, *, cache_seqlens, scheduler_metadata, cu_seqlens_q=None, max_seqlen_q=None, **options
+        self, q, k, v, *, cache_seqlens, scheduler_metadata, qv=None, cu_seqlens_q=None, max_seqlen_q=None, **options
     ):
         assert max_seqlen_q == (None if cu_seqlens_q is None else cu_seqlens_q.diff().max())
+        if qv is not None:
+            q, k = (pytest.importorskip("torch").cat(parts, -1) for parts in ((q, qv), (k, v)))
         return self.flash_attn_func(q, k, v, kv_lengths=cache_seqlens, q_offsets=cu_seqlens_q, **options)
 
 
@@ -276,10 +280,14 @@ def gpu_peers(monkeypatch):
     library = FlashAttention3()
     library.__spec__ = "installed"
     monkeypatch.setitem(sys.modules, "flash_attn_interface", library)
-    monkeypatch.delitem(sys.modules, "latentia.bench.peers.fa3", raising=False)
+    monkeypatch.setitem(sys.modules, "flash_mla", pytest.importorskip("latentia.compat.flash_mla"))
     monkeypatch.setattr("latentia.bench.peers.cudnn.BACKEND", backends.MATH)
+    adapters = [f"latentia.bench.peers.{name}" for name in ("fa3", "fa3_bf16_cache", "flashmla")]
+    for adapter in adapters:
+        monkeypatch.delitem(sys.modules, adapter, raising=False)
     yield installed_peers("cuda")
-    del sys.modules["latentia.bench.peers.fa3"]
+    for adapter in adapters:
+        del sys.modules[adapter]
 
 
 @pytest.mark.parametrize("machine", ["PyTorch"], indirect=True)
@@ -294,10 +302,15 @@ def gpu_peers(monkeypatch):
         *((name, {"fa3"}) for name in ("chunk", "paged chunk", "skewed prompts", "decode", "unpaged skewed decode")),
         *((name, {"fa3"}) for name in ("mixed", "unpaged mixed")),
         *((name, set()) for name in ("encoder, ALiBi", "prompt, ALiBi to sink tokens", "decode, e4m3")),
+        ("default", {"fa3", "flashmla"}),
+        ("skewed window", {"fa3"}),
+        *((name, {"fa3_bf16_cache", "flashmla"}) for name in ("bf16", "fp8_656", "fp8_640, block scales", "prefill")),
+        ("fp8_584", {"flashmla"}),
+        *((name, set()) for name in ("no rotary part", "bf16, two lists", "e4m3 queries")),
     ],
 )
-def test_gpu_peers_enter_the_attention_cases_that_they_serve(machine, gpu_peers, name, serving):
-    result = run_case(case_of(ATTENTION_SHAPES[name]), machine, gpu_peers, Options())
+def test_gpu_peers_enter_the_cases_that_they_serve(machine, gpu_peers, name, serving):
+    result = run_case(case_of((EVERY_SHAPE | QUANTISED_SHAPES)[name]), machine, gpu_peers, Options())
     assert (result.us, result.peer_errors, set(result.live_us or ())) == (1, None, serving)
 
 

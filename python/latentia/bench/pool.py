@@ -20,7 +20,7 @@ SCALE_BYTES_656 = slice(512, 528)
 
 class Pool:
     def __init__(self, shape: SparseShape, machine: Machine, page_size: int) -> None:
-        self._machine = machine
+        self._shape, self._machine = shape, machine
         pages = math.ceil(shape.pool_slots / page_size)
         slots = pages * page_size
         tokens = machine.normal((min(slots, DISTINCT_TOKENS), shape.width), shape.dtype)
@@ -54,6 +54,16 @@ class Pool:
         float32 = self._machine.nans((), "fp32").dtype  # NumPy's or PyTorch's
         scales = scales.view(float32)
         scales *= 1 + self._machine.normal(tuple(scales.shape), "fp32") / 16
+
+    def bf16_rows(self) -> Tensor:
+        """[slots, width], for a peer that reads no FP8."""
+        pages, page_size, width = self.cache.data.shape
+        if self.cache.format == "bf16":
+            return self.cache.data.reshape(-1, width)
+        rows = self._machine.nans((pages * page_size, self._shape.width), "bf16")
+        parts = rows[:, : self._shape.latent_dim], rows[:, self._shape.latent_dim :]
+        self.cache.gather(self._machine.upload(np.arange(len(rows))), out=parts)
+        return rows
 
     def excerpt(self, slots: NDArray[Any]) -> reference.Cache:
         """A cache on the host whose slot i is the pool's `slots[i]`. Nothing else leaves the device."""

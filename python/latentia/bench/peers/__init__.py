@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import importlib
-import importlib.metadata
 import importlib.util
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -18,15 +17,13 @@ _LIBRARIES = {
     "cpu": {"pytorch": "torch", "ggml": "ggml"},
     "cuda": {
         "flashmla": "flash_mla",
-        "flashmla_fp8": "vllm",
         "fa3": "flash_attn_interface",
         "fa3_bf16_cache": "flash_attn_interface",
-        "fa4": "flash-attn-4",  # a distribution, since FlashAttention-2 has the same module
-        "flashinfer": "flashinfer",
         "cudnn": "torch",
         "cublas_bf16": "torch",
     },
 }
+_LACK_SINKS = ("fa3", "cudnn")
 
 
 @dataclass(frozen=True)
@@ -36,30 +33,25 @@ class Peer:
 
     def forms(self, work: Workload) -> Iterable[Contender]:
         """None if the peer does not serve the workload."""
-        operator = "quantised_mla" if isinstance(work, QuantisedDenseWorkload) else work.shape.operator
-        forms = self.forms_by_operator.get(operator)
-        return forms(work) if forms else ()
+        forms = self.forms_by_operator.get(work.shape.operator)
+        return forms(work) if forms and not isinstance(work, QuantisedDenseWorkload) else ()
 
 
 def _forms_without_sinks(peer: Peer, work: AttentionWorkload) -> Iterator[Contender]:
-    if work.shape.has_sinks and not any(peer.forms(work)):
+    if work.shape.has_sinks:
         plain = work.without_sinks()
         yield from (dataclasses.replace(form, simpler_work=plain) for form in peer.forms(plain))
 
 
-def _is_installed(library: str) -> bool:
-    return bool(importlib.util.find_spec(library) or any(importlib.metadata.distributions(name=library)))
-
-
 def installed_peers(backend: str) -> list[Peer]:
-    """A GPU peer that lacks a case's sinks enters it under another name, and leaves them out."""
+    """A peer that has no sinks also enters the cases that do, under another name, and leaves their sinks out."""
     peers = [
         Peer(name, importlib.import_module(f"{__name__}.{name}").FORMS)
         for name, library in _LIBRARIES[backend].items()
-        if _is_installed(library)
+        if importlib.util.find_spec(library)
     ]
     return peers + [
         Peer(f"{peer.name}_without_sinks", {"attention": functools.partial(_forms_without_sinks, peer)})
         for peer in peers
-        if backend == "cuda"
+        if peer.name in _LACK_SINKS
     ]

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 
 from latentia.bench.machines import Call
 from latentia.bench.peers.fa3 import mla_call, mla_schedule
-from latentia.bench.peers.gpu_inputs import bf16_rows
 from latentia.bench.sparse import SparseWorkload
 from latentia.bench.workload import Contender
 
@@ -14,7 +13,7 @@ def _forms(work: SparseWorkload) -> Iterator[Contender]:
     shape = work.shape
     if shape.extra_topk or shape.has_sink_logits:
         return
-    pages = bf16_rows(work.pools[0]).unsqueeze(1)
+    pages = work.pools[0].bf16_rows().unsqueeze(1)
     q = work.q.flatten(0, 1).unsqueeze(1)
     tables = [indices.flatten(0, 1) for [indices] in work.lists]
     lengths = tables[0].new_full((len(q),), shape.topk)

@@ -8,7 +8,6 @@ import torch
 
 from latentia.bench.dense import DenseWorkload
 from latentia.bench.machines import Call, Tensor
-from latentia.bench.peers.gpu_inputs import bf16_rows
 from latentia.bench.shapes import SparseDecodeShape
 from latentia.bench.sparse import SparseWorkload
 from latentia.bench.workload import Contender
@@ -76,7 +75,7 @@ def _sparse_decode(work: SparseWorkload) -> Contender:
 
 def _sparse_prefill(work: SparseWorkload) -> Contender:
     shape = work.shape
-    keys = bf16_rows(work.pools[0]).unsqueeze(1)
+    keys = work.pools[0].bf16_rows().unsqueeze(1)
 
     def new_call(buffer_set: int) -> Call:
         q, sink_logits = _padded_inputs(work)
