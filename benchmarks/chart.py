@@ -23,7 +23,7 @@ TICKS = (0.7, 1, 1.5, 2, 3, 4, 6)
 
 
 def draw_chart(runs: Runs, path: Path) -> None:
-    groups = in_groups([outcome for outcome in runs.against_every_peer() if outcome[1].ratio], *TITLES)
+    groups = in_groups([outcome for outcome in runs.h100 if outcome[1].ratio], *TITLES)
     ratios = {group: [result.ratio or 0 for _, result in outcomes] for group, outcomes in groups.items()}
     means = list(map(statistics.geometric_mean, ratios.values()))
     dots = [(ratio, row) for row, own in enumerate(ratios.values()) for ratio in own]
@@ -48,6 +48,6 @@ def draw_chart(runs: Runs, path: Path) -> None:
         axes.scatter([ratio for ratio, _ in dots], [row for _, row in dots], s=24, c=colours, linewidths=0, zorder=3)
         for row, mean in enumerate(means):
             axes.text(1.01, row, f"{mean:.2f}x", transform=axes.get_yaxis_transform(), va="center", weight="bold")
-        axes.set_title("Latentia's speed over the fastest peer, on an H100", loc="left", weight="bold")
-        axes.set_xlabel("A dot is one case. Bars and figures are geometric means.")
+        figure.suptitle("Speed over the best of FlashMLA, FlashAttention-3 and llama.cpp, on an H100", weight="bold")
+        figure.supxlabel("A dot is one case, against a recorded time. Bars and figures are geometric means.", size=11)
         figure.savefig(path, transparent=True, metadata={"Date": None})

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Self
 
 from latentia.bench.cases import Case, Result, parse_case
-from latentia.bench.runner import with_best_peer
 from latentia.cli.report import Outcomes
 
 RESULTS = Path(__file__).parent / "results"
@@ -48,8 +47,6 @@ _LIBRARY_NAMES = {
     "cascade": "Cascade",
     "cudnn": "cuDNN",
     "fa3": "FA3",
-    "fa4": "FA4",
-    "flashinfer": "FlashInfer",
     "flashmla": "FlashMLA",
     "llama": "llama.cpp",
     "pytorch": "PyTorch",
@@ -83,25 +80,16 @@ def in_groups(outcomes: Outcomes, *groups: str) -> dict[str, list[tuple[Case, Re
 
 @dataclass(frozen=True)
 class Runs:
-    """Each field is a file."""
-
     h100: Outcomes
     h100_batch_invariant: Outcomes
-    h100_peers: Outcomes  # only the peers' times are read, so it need not be repeated when the kernels change
     h100_drawn: Outcomes
     epyc: Outcomes
     xeon: Outcomes
 
     @classmethod
-    def read(cls, folder: Path = RESULTS) -> Self:
-        return cls(*(read_outcomes(folder / f"{field.name}.jsonl") for field in dataclasses.fields(cls)))
+    def read(cls) -> Self:
+        def files(*names: str) -> Outcomes:
+            return [outcome for name in names for outcome in read_outcomes(RESULTS / f"{name}.jsonl")]
 
-    def against_every_peer(self) -> Outcomes:
-        """The H100's cases that have a recorded peer, each against the least of all recorded and live times."""
-        outcomes = []
-        for case, result in self.h100:
-            if case.recorded_us:
-                live_us = result_of(case, self.h100_peers).live_us or {}
-                faster = {peer: us for peer, us in live_us.items() if us <= case.recorded_us.get(peer, us)}
-                outcomes.append((case, with_best_peer(case, dataclasses.replace(result, live_us=faster))))
-        return outcomes
+        others = map(files, ("h100_batch_invariant", "h100_drawn", "epyc", "xeon"))
+        return cls(files("h100_listed", "h100_more", "h100_q8"), *others)

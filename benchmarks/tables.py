@@ -5,6 +5,7 @@ import re
 import statistics
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 
 from benchmarks.runs import TITLES, Runs, in_groups, library_name, result_of
 from latentia.bench.cases import Case, Result
@@ -15,6 +16,7 @@ from latentia.cli.report import Outcomes, label, totals
 Row = dict[str, str]  # cells under their headers. One may be empty or missing
 
 _MARKED_TABLE = re.compile(r"^(<!-- table: (.*) -->\n)(?:\|.*\n)*", re.MULTILINE)
+_VARIANTS = {"fp32": "fp32 x", "int8": "int8"}
 _TEXT_COLUMNS = ("Case", "Group", "Kernel", "Call", "Operator", "Furthest case", "Failure")
 
 
@@ -49,6 +51,10 @@ def _best_peer(result: Result, unit: Callable[[float | None], str]) -> str:
     return "" if result.best_peer is None else f"{library_name(result.best_peer)} {unit(result.best_peer_us)}"
 
 
+def _variant_us(result: Result, name: str) -> float | None:
+    return (result.variants or {}).get(name, {}).get("us")
+
+
 def _titled(outcomes: Outcomes, groups: Iterable[str], row_of: Callable[[Case, Result], Row]) -> Iterator[Row]:
     members = in_groups(outcomes, *groups)
     for group, found in members.items():
@@ -60,21 +66,15 @@ def _titled(outcomes: Outcomes, groups: Iterable[str], row_of: Callable[[Case, R
 
 def _h100_cases(runs: Runs, *groups: str) -> Iterator[Row]:
     def row_of(case: Case, result: Result) -> Row:
-        live_us = result_of(case, runs.h100_peers).live_us or {}
-        live = min(live_us, key=live_us.__getitem__, default=None)
-        variants = {name: _us(timed["us"]) for name, timed in (result.variants or {}).items()}
         return {
             "Kernel": f"`{result.kernel}`" if result.kernel else "",
             "us": _us(result.us),
-            "Recorded peer": _best_peer(result, _us),
+            "Best peer": _best_peer(result, _us),
             "Ratio": _ratio(result.best_peer_us, result.us),
-            "Live peer": f"{library_name(live)} {_us(live_us[live])}" if live else "",
-            "Live ratio": _ratio(live_us[live], result.us) if live else "",
             "After a foreign kernel": _us(result.after_foreign_us),
             "`batch_invariant`": _change(result_of(case, runs.h100_batch_invariant).us, result.us),
             "One FlashMLA call": _us(case.recorded_us.get("flashmla")) if isinstance(case.shape, DualPathShape) else "",
-            "fp32 x": variants.get("fp32", ""),
-            "int8": variants.get("int8", ""),
+            **{header: _us(_variant_us(result, name)) for name, header in _VARIANTS.items()},
             "cuBLAS, bf16": _us(peer_times(case, result).get(FLOAT_YARDSTICK)),
         }
 
@@ -82,12 +82,21 @@ def _h100_cases(runs: Runs, *groups: str) -> Iterator[Row]:
 
 
 def _sink_costs(runs: Runs, group: str) -> Iterator[Row]:
-    members = in_groups(runs.h100, group).get(group, [])
-    for case, result in members:
+    """Each case whose twin without sinks is in the group."""
+    twins = in_groups(runs.h100, group).get(group, [])
+    for case, result in runs.h100:
         if isinstance(case.shape, AttentionShape) and case.shape.has_sinks:
-            plain = dataclasses.replace(case, shape=dataclasses.replace(case.shape, sink_tokens=0, sink_logits=False))
-            plain_us = result_of(plain, members).us
-            yield {"Case": label(case), "Without sinks, us": _us(plain_us), "With them": _change(result.us, plain_us)}
+            twin = dataclasses.replace(case, shape=dataclasses.replace(case.shape, sink_tokens=0, sink_logits=False))
+            if twin_us := result_of(twin, twins).us:
+                yield {"Case": label(case), "Without sinks, us": _us(twin_us), "With them": _change(result.us, twin_us)}
+
+
+def _copies(runs: Runs, group: str) -> Iterator[Row]:
+    def row_of(case: Case, result: Result) -> Row:
+        rate = f"{case.shape.bytes_moved() / result.us / 1e6:.2f}" if case.shape and result.us else ""
+        return {"us": _us(result.us), "TB/s": rate}
+
+    return _titled(runs.h100, [group], row_of)
 
 
 def _cpu_cases(runs: Runs, *groups: str) -> Iterator[Row]:
@@ -106,25 +115,27 @@ def _cpu_cases(runs: Runs, *groups: str) -> Iterator[Row]:
 
 
 def _mean(outcomes: Outcomes, time_of: Callable[[Result], float | None] = lambda result: result.us) -> str:
-    """The geometric mean of the ratios, and the lowest."""
+    """The geometric mean of the ratios, and the lowest. A mean that left a case out would mislead, so there is none."""
     ratios = [result.best_peer_us / us for _, result in outcomes if result.best_peer_us and (us := time_of(result))]
-    return f"{statistics.geometric_mean(ratios):.2f} ({min(ratios):.2f})" if ratios else ""
+    return f"{statistics.geometric_mean(ratios):.2f} ({min(ratios):.2f})" if 0 < len(ratios) == len(outcomes) else ""
 
 
 def _h100_means(runs: Runs) -> Iterator[Row]:
-    def with_totals(outcomes: Outcomes) -> dict[str, Outcomes]:
-        groups = in_groups([outcome for outcome in outcomes if outcome[1].ratio], *TITLES)
-        return {**groups, **totals(groups)}
-
-    fastest = with_totals(runs.against_every_peer())
-    for group, outcomes in with_totals(runs.h100).items():
+    groups = in_groups([outcome for outcome in runs.h100 if outcome[0].recorded_us], *TITLES)
+    for group, outcomes in (*groups.items(), *totals(groups).items()):
         yield {
             "Group": TITLES.get(group, f"**{group}**"),
             "Cases": str(len(outcomes)),
-            "Against the recorded peers": _mean(outcomes),
-            "Against the fastest, recorded or live": _mean(fastest[group]),
-            "The same, after a foreign kernel": _mean(fastest[group], lambda result: result.after_foreign_us),
+            "Back to back": _mean(outcomes),
+            "After a foreign kernel": _mean(outcomes, lambda result: result.after_foreign_us),
         }
+
+
+def _q8_means(runs: Runs) -> Iterator[Row]:
+    for group, outcomes in in_groups([outcome for outcome in runs.h100 if outcome[1].variants], *TITLES).items():
+        means = {header: _mean(outcomes, partial(_variant_us, name=name)) for name, header in _VARIANTS.items()}
+        if any(means.values()):
+            yield {"Group": TITLES[group]} | means
 
 
 def _cpu_means(runs: Runs) -> Iterator[Row]:
@@ -164,6 +175,8 @@ def _drawn_cases(runs: Runs) -> Iterator[Row]:
 _KINDS: dict[str, Callable[..., Iterator[Row]]] = {
     "h100": _h100_cases,
     "h100_means": _h100_means,
+    "q8_means": _q8_means,
+    "copies": _copies,
     "sink_costs": _sink_costs,
     "host_times": _host_times,
     "drawn": _drawn_cases,
@@ -176,8 +189,8 @@ def with_tables(page: str, runs: Runs) -> str:
     """Raises ValueError unless the page's marks name each measured group exactly once."""
     named = sorted(group for _, words in _MARKED_TABLE.findall(page) for group in words.split()[1:])
     measured = {case.group for case, _ in (*runs.h100, *runs.epyc, *runs.xeon)}
-    if wrong := sorted(group for group in {*named, *measured} if named.count(group) != (group in measured)):
-        raise ValueError(f"each measured group must be in one table, and no other; these are not: {', '.join(wrong)}")
+    if wrong := sorted(group for group in measured if named.count(group) != 1):
+        raise ValueError(f"each measured group must be in exactly one table; these are not: {', '.join(wrong)}")
 
     def rewrite(mark: re.Match[str]) -> str:
         kind, *groups = mark[2].split()

@@ -1,17 +1,24 @@
-"""The program that turns the benchmark's output into the docs' tables and chart."""
+"""The cases that the docs measure, and the program that turns their results into tables and a chart."""
 
+import argparse
 import dataclasses
 import json
+import shlex
 from xml.etree import ElementTree
 
 import pytest
+from conftest import GPU
 
 from benchmarks.__main__ import DOCS
 from benchmarks.chart import LOSS, draw_chart
-from benchmarks.runs import RESULTS, Runs, read_outcomes
+from benchmarks.measure import COMMANDS, MORE_CASES
+from benchmarks.runs import Runs
 from benchmarks.tables import with_tables
 from latentia.bench.cases import CPU_CASES, GPU_CASES, RECORDED_DEVICE, Result, parse_case, read_cases
-from latentia.bench.runner import with_best_peer
+from latentia.bench.machines import QUICK
+from latentia.bench.runner import Options, run_case, with_best_peer
+from latentia.cli import bench
+from latentia.cli.report import label
 
 MLA = {"group": "dense_small", "op": "mla_decode", "heads": 16, "kv_len": 64}
 Q8 = {"group": "q8_decode", "op": "q8_matmul", "rows": 64, "cols": 64, "tokens": 1}
@@ -26,14 +33,10 @@ def outcome(line, us, recorded_us=None, **results):
 RUNS = Runs(
     h100=[
         outcome(MLA | {"batch": 1}, 10, {"fa3": 40}, kernel="few"),
-        outcome(MLA | {"batch": 2}, 10, {"flashmla": 10}, kernel="few"),
+        outcome(MLA | {"batch": 2}, 10, {"flashmla": 2.5}, kernel="few"),
         outcome(Q8, 10, {"llama_cpp": 160}, kernel="stream"),
     ],
     h100_batch_invariant=[outcome(MLA | {"batch": 2}, 12)],
-    h100_peers=[
-        outcome(MLA | {"batch": 1}, 99, live_us={"fa3": 45}),
-        outcome(MLA | {"batch": 2}, 99, live_us={"flashinfer": 2.5, "fa3": 30}),
-    ],
     h100_drawn=[],
     epyc=[],
     xeon=[],
@@ -50,19 +53,23 @@ def test_a_case_is_joined_with_its_other_runs_and_a_loss_is_marked():
         "Case": "16h 1q 2x64",
         "Kernel": "`few`",
         "us": "10.0",
-        "Recorded peer": "FlashMLA 10.0",
-        "Ratio": "1.00",
-        "Live peer": "FlashInfer 2.5",
-        "Live ratio": "**0.25**",
+        "Best peer": "FlashMLA 2.5",
+        "Ratio": "**0.25**",
         "`batch_invariant`": "+20%",
     }
 
 
-def test_means_are_against_the_recorded_peers_and_against_the_fastest():
+def test_means_are_of_attention_and_q8_apart_and_together():
     means = {name: cells for name, *cells in rows(f"<!-- table: h100_means -->\n\n{BOTH}")}
-    assert means["**All attention**"] == ["2", "2.00 (1.00)", "1.00 (0.25)"]
-    assert means["**All Q8_0**"] == ["1", "16.00 (16.00)", "16.00 (16.00)"]
-    assert means["**All**"] == ["3", "4.00 (1.00)", "2.52 (0.25)"]
+    assert means["**All attention**"] == ["2", "1.00 (0.25)"]
+    assert means["**All Q8_0**"] == ["1", "16.00 (16.00)"]
+    assert means["**All**"] == ["3", "2.52 (0.25)"]
+
+
+def test_a_group_with_a_failed_case_has_no_mean():
+    runs = dataclasses.replace(RUNS, h100=[*RUNS.h100, outcome(MLA | {"batch": 3}, None, {"fa3": 1}, error="wrong")])
+    means = {name: cells for name, *cells in rows(f"<!-- table: h100_means -->\n\n{BOTH}", runs)}
+    assert means["Dense MLA, small"] == means["**All attention**"] == ["3"]
 
 
 def test_a_failed_case_keeps_its_row():
@@ -101,9 +108,33 @@ def test_the_page_is_up_to_date():
     assert with_tables(page, Runs.read()) == page, "run `python -m benchmarks`"
 
 
-@pytest.mark.parametrize(
-    ("cases", "results"), [(GPU_CASES, "h100"), (RESULTS.with_name("cases.jsonl"), "h100"), (CPU_CASES, "epyc")]
-)
-def test_every_listed_case_has_a_result(cases, results):
-    measured = {(case.group, case.shape) for case, _ in read_outcomes(RESULTS / f"{results}.jsonl")}
+@pytest.mark.parametrize(("cases", "machine"), [(GPU_CASES, "h100"), (MORE_CASES, "h100"), (CPU_CASES, "epyc")])
+def test_every_listed_case_has_a_result(cases, machine):
+    measured = {(case.group, case.shape) for case, _ in getattr(Runs.read(), machine)}
     assert [case.line for case in read_cases(cases) if (case.group, case.shape) not in measured] == []
+
+
+def measured_calls():
+    parser = argparse.ArgumentParser()
+    bench.configure(parser)
+    for file, commands in COMMANDS.items():
+        for given in (parser.parse_args(shlex.split(options)) for options in commands):
+            options = Options(kernel=given.kernel, batch_invariant=given.batch_invariant, variants=True)
+            for case in [] if given.draw else bench.choose_cases(given.cases, given.group, "cuda"):
+                name = " ".join(filter(None, [file, case.group, label(case), given.kernel]))
+                yield pytest.param(case, options, id=name.replace(" ", "_"))
+
+
+def test_the_commands_cover_every_listed_case():
+    covered = {(call.values[0].group, call.values[0].shape) for call in measured_calls()}
+    assert covered == {(case.group, case.shape) for path in (GPU_CASES, MORE_CASES) for case in read_cases(path)}
+
+
+@pytest.mark.gigabytes
+@pytest.mark.usefixtures("gpu_memory")
+@pytest.mark.parametrize(("case", "options"), list(measured_calls()))
+def test_each_measured_case_is_right_alone_and_in_its_graph(case, options):
+    result = run_case(case, bench.open_machine(GPU, QUICK), [], options)
+    if result.skipped:
+        pytest.skip(result.skipped)
+    assert result.error is None

@@ -182,7 +182,12 @@ class Gpu:
         return np.asarray(host.view(self._torch.int16).numpy().view(DTYPES["bf16"]) if is_bf16 else host.numpy())
 
     def time(self, contenders: Sequence[Sequence[Call]]) -> list[Timing]:
-        return [self._time_graph(calls) for calls in contenders]
+        ours, *peers = contenders
+        timings = [self._time_graph(ours)]
+        for calls in peers:
+            self._torch.cuda.empty_cache()  # a peer allocates during the capture, when nothing can be handed back
+            timings.append(self._time_graph(calls))
+        return timings
 
     def prepare(self, calls: Sequence[Call]) -> _Graph:
         cuda = self._torch.cuda
@@ -216,8 +221,6 @@ class Gpu:
         return [1e3 * start.elapsed_time(end) / graph.calls for graph, (start, end) in spans]
 
     def _time_graph(self, calls: Sequence[Call]) -> Timing:
-        if self._pace.rest_seconds:
-            self._torch.cuda.empty_cache()  # a peer allocates during the capture, when nothing can be handed back
         graph = self.prepare(calls)
         if self._pace.rest_seconds:
             self._torch.cuda.synchronize()
@@ -226,15 +229,15 @@ class Gpu:
 
     def time_after_foreign_kernel(self, calls: Sequence[Call]) -> tuple[float, float]:
         """What a call adds when a small PyTorch kernel keeps it apart from the next, and that kernel's own time."""
-        counter = self._torch.zeros(1, device=self._device)
-
-        def foreign() -> None:
-            counter.add_(1)
-
-        foreign()  # loads the kernel before the capture
+        foreign, foreign_us = self._foreign_kernel
         pair_us = 2 * self._time_graph([step for call in calls for step in (foreign, call)]).us
-        foreign_us = self._time_graph([foreign] * 256).us
         return pair_us - foreign_us, foreign_us
+
+    @functools.cached_property
+    def _foreign_kernel(self) -> tuple[Call, float]:
+        add = functools.partial(self._torch.zeros(1, device=self._device).add_, 1)
+        add()  # loads the kernel before the capture
+        return add, self._time_graph([add] * 256).us
 
     def time_host(self, call: Call) -> float:
         """The time that an eager call takes to return."""

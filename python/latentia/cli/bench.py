@@ -32,12 +32,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--group", action="extend", nargs="+", metavar="NAME", help="run only these groups")
     add("--draw", type=int, metavar="N", help="run N random cases that are not shipped, and rank them as --rank does")
     add("--seed", type=int, default=0, help="of --draw (default: %(default)s)")
-    add(
-        "--rank",
-        action="store_true",
-        help="give each case its floor on this device, and put the furthest from it first",
-    )
-    add("--quick", action="store_true", help="time briefly, without the reference's check, peers or Q8_0 variants")
+    add("--rank", action="store_true", help="give each case its floor on this device, and put the furthest first")
+    add("--quick", action="store_true", help="time briefly, without the check, the peers or the Q8_0 variants")
+    add("--no-check", action="store_true", help="do not compare Latentia's results with the reference")
     add("--json", action="store_true", help="print each case's line back with its results, instead of a table")
     add("--device", help="cpu, cuda or cuda:N (default: the first GPU, else the CPU; OMP_NUM_THREADS sets its threads)")
     add("--kernel", metavar="NAME", help="force one of the kernels that `latentia info` lists")
@@ -100,7 +97,7 @@ def choose_options(arguments: argparse.Namespace, backend: str) -> Options:
         foreign_kernel=arguments.foreign_kernel,
         host_time=arguments.host_time,
         variants=not (arguments.kernel or arguments.splits or arguments.activations or skips_variants),
-        check=not arguments.quick,
+        check=not (arguments.no_check or arguments.quick),
     )
 
 

@@ -102,7 +102,7 @@ def _case_table(rows: dict[str, list[dict[str, str]]]) -> Table:
 
 def totals(groups: dict[str, list[tuple[Case, Result]]]) -> dict[str, Outcomes]:
     """The sets of cases that span several groups."""
-    every = [outcome for members in groups.values() for outcome in members if outcome[1].ratio]
+    every = [outcome for members in groups.values() for outcome in members]
     q8 = [outcome for outcome in every if isinstance(outcome[0].shape, Q8Shape)]
     attention = [outcome for outcome in every if not isinstance(outcome[0].shape, Q8Shape)]
     totals: dict[str, Outcomes] = {"All attention": attention, "All Q8_0": q8} if attention and q8 else {}
@@ -112,7 +112,8 @@ def totals(groups: dict[str, list[tuple[Case, Result]]]) -> dict[str, Outcomes]:
 def _group_table(groups: dict[str, list[tuple[Case, Result]]]) -> Table:
     numbers = ("Cases with a peer", "Geometric mean", "Lowest ratio")
     table = new_table(["Group", *numbers], numeric=numbers)
-    for group, outcomes in (*groups.items(), *totals(groups).items()):
+    compared = {group: [outcome for outcome in members if outcome[1].ratio] for group, members in groups.items()}
+    for group, outcomes in (*compared.items(), *totals(compared).items()):
         if ratios := [result.best_peer_us / result.us for _, result in outcomes if result.best_peer_us and result.us]:
             table.add_row(group, str(len(ratios)), f"{statistics.geometric_mean(ratios):.2f}x", f"{min(ratios):.2f}x")
     return table

@@ -168,9 +168,8 @@ def encode(
         divisors = np.asarray(1 if scale is None else scale, np.float32)
     else:
         sizes = np.where(np.isfinite(values), np.abs(values), 0)
-        largest = (
-            sizes.reshape(len(values), page_size, values.shape[-1] // group, group).max(axis=-1).astype(np.float64)
-        )
+        groups = sizes.reshape(len(values), page_size, values.shape[-1] // group, group)
+        largest = groups.max(axis=-1).astype(np.float64)
         exponents = np.ceil(np.log2(np.maximum(largest / _LARGEST_CODE, _LEAST_SCALE)))
         scales = np.exp2(exponents).astype(np.float32)
         divisors = np.repeat(scales, group, axis=-1)
