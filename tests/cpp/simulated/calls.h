@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <ostream>
 #include <span>
 
 #include "simulated/draw.h"
@@ -14,6 +15,8 @@ struct Operator {
   const char* name;
   Call (*draw)(Draw&);
 };
+
+inline std::ostream& operator<<(std::ostream& out, const Operator& tested) { return out << tested.name; }
 
 std::span<const Operator> operators();
 

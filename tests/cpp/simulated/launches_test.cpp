@@ -70,7 +70,7 @@ TEST_P(Launches, ThrowWithoutMemoryAndThenWork) {
 }
 
 INSTANTIATE_TEST_SUITE_P(EveryOperator, Launches, testing::ValuesIn(operators().begin(), operators().end()),
-                         [](const auto& tested) { return tested.param.name; });
+                         testing::PrintToStringParamName());
 
 }  // namespace
 }  // namespace latentia::tests
