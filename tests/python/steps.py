@@ -59,6 +59,7 @@ def latent_cache(format):
 
 def mla(heads, batch, format="fp16", **options):
     q, cache = normal(batch, 1, heads, 576), latent_cache(format)
+    q = q.bfloat16() if format == "fp8_656" else q
     return over_lengths(
         lambda table, lengths: lt.mla(q[..., :512], q[..., 512:], cache, table, lengths, scale=0.05, **options),
         batch,
@@ -117,14 +118,17 @@ STEPS = {
     "mla_128_heads": lambda: mla(128, 9),
     "mla_invariant": lambda: mla(32, 5, batch_invariant=True),
     "mla_fp8": lambda: mla(64, 9, "fp8"),
+    "mla_fp8_656": lambda: mla(32, 9, "fp8_656"),
     "mla_int4": lambda: mla(16, 20, "int4"),
     "mla_shared_prefix": lambda: mla(16, 32, shared_prefix=1500),
     "sparse_mla": lambda: sparse_mla(64, 6),
     "dual_path_prefix": lambda: dual_path_mla("prefix"),
     "dual_path_newest": lambda: dual_path_mla("newest"),
     "attention_decode": lambda: attention(20, 1, 128),
+    "attention_chunk": lambda: attention(5, 16, 128),
     "attention_prefill": lambda: attention(6, 300, 128),
     "attention_window": lambda: attention(6, 600, 64, window=128),
+    "attention_sinks": lambda: attention(200, 12, 64, window=100, sink_tokens=4),
     "q8_decode": lambda: q8_matmul(4),
     "q8_prefill": lambda: q8_matmul(150),
     "q8_int8": lambda: q8_matmul(40, activations="int8"),

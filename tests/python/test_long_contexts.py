@@ -12,6 +12,8 @@ from calls import Target
 from memory import FP32
 from storage import E4M3, FP8_584, FP8_656, PLAIN_BF16, each
 
+import latentia as lt
+
 PAGE = 64
 HOT_LOGIT = 14
 VALUES = np.where(np.arange(2 * PAGE) == PAGE, 0, 1.125)  # the second page starts with the heavy key
@@ -45,6 +47,25 @@ def check_paged(call, case):
 def test_mla(gpu_memory, splits):
     case = cases.probe([VALUES], 16, logits=[LOGITS])
     check_paged(Target(None, gpu_memory).call(case, out_dtype=FP32, splits=splits), case)
+
+
+@pytest.mark.parametrize("span", ["prefix", "newest"])
+def test_dual_path_mla(memory, span):
+    """Half of the keys are expanded, so the heavy key lies on each path in turn."""
+    case = cases.probe([VALUES], 1, logits=[LOGITS])
+    cache, q = lt.LatentCache(memory.put(case.pool)), memory.put(case.q[..., -128:])
+    w_k, w_v = np.zeros((2, 1, 512, 64), case.q.dtype)
+    w_v[:, 0] = 1
+    weights = memory.put(w_k), memory.put(w_v)
+    for order in orders_of_pages(memory):
+        keys = PAGE * len(order)
+        table, lengths = memory.put(case.page_table[:, order]), memory.put(np.array([keys], np.int32))
+        if span == "prefix":
+            expanded = lt.ExpandedCache.of_prefix(cache, table[0], keys // 2, *weights)
+        else:
+            expanded = lt.ExpandedCache.of_newest(cache, table, lengths, keys // 2, *weights)
+        inputs = q[..., :64], q[..., 64:], *weights, cache, table, lengths, expanded
+        check(memory.get_all(lt.dual_path_mla(*inputs, scale=cases.PROBE_SCALE, out_dtype="fp32")), order)
 
 
 @SPLITS
