@@ -2,6 +2,7 @@
 
 import statistics
 from pathlib import Path
+from typing import Any
 
 import matplotlib
 from matplotlib.figure import Figure
@@ -10,7 +11,7 @@ from benchmarks.runs import TITLES, Runs, in_groups
 
 # The background is clear, and each of these has a contrast of about 4 to 1 on both white and near-black.
 INK, WIN, LOSS = "#768390", "#2f81f7", "#db5c2c"
-STYLE = {
+STYLE: dict[Any, Any] = {
     "font.size": 11,
     "svg.fonttype": "none",
     "svg.hashsalt": "latentia",  # the same results give the same file

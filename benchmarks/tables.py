@@ -9,9 +9,10 @@ from functools import partial
 
 from benchmarks.runs import TITLES, Runs, in_groups, library_name, result_of
 from latentia.bench.cases import Case, Result
+from latentia.bench.labels import label
 from latentia.bench.runner import FLOAT_YARDSTICK, peer_times
 from latentia.bench.shapes import AttentionShape, DualPathShape
-from latentia.cli.report import Outcomes, label, totals
+from latentia.cli.report import Outcomes, totals
 
 Row = dict[str, str]  # cells under their headers. One may be empty or missing
 

@@ -11,7 +11,7 @@ from latentia import tuning
 from latentia.bench import workload
 from latentia.bench.cases import parse_case
 from latentia.bench.runner import EngineCalls, Options, new_workload
-from latentia.cli.bench import open_machine
+from latentia.cli.timing import open_machine
 from latentia.tuning.records import RecordFile
 
 MLA = {"op": "mla_decode", "heads": 16, "batch": 3, "kv_len": 1000}

@@ -9,6 +9,7 @@ import latentia as lt
 from latentia import reference
 from latentia.bench.cases import CPU_CASES, GPU_CASES, Result, read_cases
 from latentia.bench.dense import shuffled_page_table
+from latentia.bench.labels import label
 from latentia.bench.shapes import (
     CaseError,
     DecodeShape,
@@ -19,7 +20,6 @@ from latentia.bench.shapes import (
     SparsePrefillShape,
 )
 from latentia.bench.workload import buffer_sets, sampled
-from latentia.cli.report import label
 
 LINE = {"op": "mla_decode", "heads": 2, "batch": 3, "kv_len": 40}
 TEXT = json.dumps(LINE)

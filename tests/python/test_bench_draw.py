@@ -9,7 +9,6 @@ from bench_machines import untimed_machine
 import latentia as lt
 from latentia.bench import draw
 from latentia.bench.cases import CPU_CASES, GPU_CASES, RECORDED_DEVICE, Result, parse_case, read_cases
-from latentia.bench.copy_shapes import COPY_SHAPE_OF_OP
 from latentia.bench.machines import Cpu
 from latentia.bench.runner import Options, run_case, with_best_peer
 from latentia.bench.shapes import SHAPE_OF_OP
@@ -45,7 +44,7 @@ def test_a_draw_is_seeded_broad_and_not_shipped():
     assert lines[:20] == [case.line for case in draw.draw_cases(20, 1, "cuda")]
     assert lines[:20] != [case.line for case in draw.draw_cases(20, 2, "cuda")]
     assert len(shapes - {case.shape for path in (GPU_CASES, CPU_CASES) for case in read_cases(path)}) == 200
-    assert {shape.operator for shape in shapes} == {kind.operator for kind in (SHAPE_OF_OP | COPY_SHAPE_OF_OP).values()}
+    assert {shape.operator for shape in shapes} == {kind.operator for kind in SHAPE_OF_OP.values()}
     assert {line.get("cache") for line in lines} == {*FORMATS, None}
     assert {line.get("page_size") for line in lines} == {None, 0, 1, 16, 64, 256}
     for key, largest in {"kv_len": 1 << 20, "batch": 2048, "q_len": 1 << 17}.items():

@@ -15,10 +15,11 @@ from benchmarks.measure import COMMANDS, MORE_CASES
 from benchmarks.runs import Runs
 from benchmarks.tables import with_tables
 from latentia.bench.cases import CPU_CASES, GPU_CASES, RECORDED_DEVICE, Result, parse_case, read_cases
+from latentia.bench.labels import label
 from latentia.bench.machines import QUICK
 from latentia.bench.runner import Options, run_case, with_best_peer
 from latentia.cli import bench
-from latentia.cli.report import label
+from latentia.cli.timing import choose_cases, open_machine
 
 MLA = {"group": "dense_small", "op": "mla_decode", "heads": 16, "kv_len": 64}
 Q8 = {"group": "q8_decode", "op": "q8_matmul", "rows": 64, "cols": 64, "tokens": 1}
@@ -120,7 +121,7 @@ def measured_calls():
     for file, commands in COMMANDS.items():
         for given in (parser.parse_args(shlex.split(options)) for options in commands):
             options = Options(kernel=given.kernel, batch_invariant=given.batch_invariant, variants=True)
-            for case in [] if given.draw else bench.choose_cases(given.cases, given.group, "cuda"):
+            for case in [] if given.draw else choose_cases(given.cases, given.group, "cuda"):
                 name = " ".join(filter(None, [file, case.group, label(case), given.kernel]))
                 yield pytest.param(case, options, id=name.replace(" ", "_"))
 
@@ -134,7 +135,7 @@ def test_the_commands_cover_every_listed_case():
 @pytest.mark.usefixtures("gpu_memory")
 @pytest.mark.parametrize(("case", "options"), list(measured_calls()))
 def test_each_measured_case_is_right_alone_and_in_its_graph(case, options):
-    result = run_case(case, bench.open_machine(GPU, QUICK), [], options)
+    result = run_case(case, open_machine(GPU, QUICK), [], options)
     if result.skipped:
         pytest.skip(result.skipped)
     assert result.error is None

@@ -8,11 +8,12 @@ from bench_machines import UntimedCpu, untimed_machine
 
 import latentia as lt
 from latentia.bench.cases import GPU_CASES, RECORDED_DEVICE, Result, parse_case, read_cases
+from latentia.bench.labels import label
 from latentia.bench.peers import installed_peers
 from latentia.bench.runner import Options, new_workload, run_case, with_best_peer
 from latentia.bench.shapes import CaseError, Q8Shape, SparsePrefillShape
 from latentia.cli import main
-from latentia.cli.report import label, print_report
+from latentia.cli.report import print_report
 
 LINE = {"op": "q8_matmul", "rows": 130, "cols": 96, "tokens": 9}
 EXPERTS = {"experts": 40, "slots": 2}

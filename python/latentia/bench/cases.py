@@ -8,15 +8,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from latentia.bench.copy_shapes import COPY_SHAPE_OF_OP, CopyShape
-from latentia.bench.shapes import DTYPES, SHAPE_OF_OP, TOKEN_BYTES, AttentionShape, CaseError, CaseShape
+from latentia.bench.shapes import DTYPES, SHAPE_OF_OP, TOKEN_BYTES, AnyShape, AttentionShape, CaseError
 
 GPU_CASES = Path(__file__).parent / "data" / "h100.jsonl"
 CPU_CASES = GPU_CASES.with_name("cpu.jsonl")
 RECORDED_DEVICE = "NVIDIA H100 80GB HBM3"
 MAX_SIZE = 1 << 29  # the library's bound on lengths and windows
-
-AnyShape = CaseShape | CopyShape
 
 
 @dataclass(frozen=True)
@@ -187,7 +184,7 @@ def parse_case(text: str) -> Case:
     recorded_us = dict(given.get("measured_us", {}))
     if "peer_us" in given:
         recorded_us[given.get("peer", "peer")] = given["peer_us"]
-    kind = SHAPE_OF_OP.get(given["op"]) or COPY_SHAPE_OF_OP.get(given["op"])
+    kind = SHAPE_OF_OP.get(given["op"])
     shape = _parse_shape(kind, given) if kind else None
     return Case(line, given.get("group", "ungrouped"), given["op"], shape, recorded_us)
 

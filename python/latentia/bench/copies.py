@@ -10,10 +10,9 @@ from numpy.typing import NDArray
 
 import latentia as lt
 from latentia import reference
-from latentia.bench.copy_shapes import AppendKvShape, AppendShape, CopyShape, GatherShape, MergeShape
 from latentia.bench.dense import E4M3_SCALE, empty_cache
 from latentia.bench.machines import Machine, Tensor
-from latentia.bench.shapes import DTYPES
+from latentia.bench.shapes import DTYPES, AppendKvShape, AppendShape, CopyShape, GatherShape, MergeShape
 from latentia.bench.workload import Workload, WrongResultError, buffer_sets, require_right, scattered
 
 CHECKED_TOKENS = 8

@@ -9,9 +9,8 @@ from numpy.typing import NDArray
 
 import latentia as lt
 from latentia import reference
-from latentia.bench.copy_shapes import AppendShape
 from latentia.bench.machines import Machine, Tensor
-from latentia.bench.shapes import DenseShape, MlaShape
+from latentia.bench.shapes import AppendShape, DenseShape, MlaShape
 from latentia.bench.workload import LatentWorkload, buffer_sets, sampled
 
 E4M3_SCALE = 2.0**-6  # saturates at 7 standard deviations

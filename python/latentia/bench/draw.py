@@ -8,8 +8,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from latentia.bench.cases import CPU_CASES, GPU_CASES, AnyShape, Case, parse_case, read_cases
-from latentia.bench.shapes import CaseError, DenseShape, Q8Shape
+from latentia.bench.cases import CPU_CASES, GPU_CASES, Case, parse_case, read_cases
+from latentia.bench.shapes import AnyShape, CaseError, DenseShape, Q8Shape
 
 Line = dict[str, Any]
 

@@ -9,15 +9,14 @@ from typing import Any
 
 import latentia as lt
 from latentia.bench.attention import AttentionWorkload
-from latentia.bench.cases import RECORDED_DEVICE, AnyShape, Case, Result
+from latentia.bench.cases import RECORDED_DEVICE, Case, Result
 from latentia.bench.copies import CopyWorkload, new_copy_workload
-from latentia.bench.copy_shapes import CopyShape
 from latentia.bench.dense import DenseWorkload, QuantisedDenseWorkload
 from latentia.bench.dual_path import DualPathWorkload
 from latentia.bench.machines import Call, Cpu, Gpu, Machine
 from latentia.bench.peers import Peer
 from latentia.bench.q8 import Q8Workload
-from latentia.bench.shapes import AttentionShape, DualPathShape, MlaShape, Q8Shape
+from latentia.bench.shapes import AnyShape, AttentionShape, CopyShape, DualPathShape, MlaShape, Q8Shape
 from latentia.bench.sparse import SparseWorkload
 from latentia.bench.workload import Contender, Workload, WrongResultError
 

@@ -19,12 +19,11 @@ from latentia.advisor.findings import Advice, Kernel, advise, gather_kernels
 from latentia.advisor.profiler import collection_options, facts_of, profile_case
 from latentia.advisor.text import print_advice, seconds
 from latentia.bench.cases import GPU_CASES, Case, parse_case, read_cases
-from latentia.bench.copy_shapes import CopyShape
-from latentia.bench.shapes import CaseError
-from latentia.cli.bench import UsageError, choose_device, choose_options
+from latentia.bench.labels import label
+from latentia.bench.shapes import CaseError, CopyShape
 from latentia.cli.catalog import add_catalog_options, open_catalog
-from latentia.cli.report import label
 from latentia.cli.tables import new_console
+from latentia.cli.timing import UsageError, choose_device, choose_options
 
 ESSENTIAL_METRICS = ("duration", "dram_busy", "compute_busy")  # without which no kernel can be called at its limit
 
@@ -45,8 +44,7 @@ def _positive(text: str) -> float:
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    # choose_options reads the last two, which are the benchmark's alone.
-    parser.set_defaults(run=run, foreign_kernel=False, host_time=False)
+    parser.set_defaults(run=run)
     add = parser.add_argument
     add("profile", nargs="?", type=Path, metavar="CSV", help="what ncu --csv wrote, or - for the standard input")
     add("--match", metavar="TEXT", help="advise only on the kernels with this in their names")

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from latentia.bench.cases import RECORDED_DEVICE, Case, Result
+from latentia.bench.labels import q8_label
 from latentia.bench.runner import FLOAT_YARDSTICK, peer_times, q8_variants
 from latentia.bench.shapes import Q8Shape
 
@@ -16,14 +17,6 @@ class Peaks(NamedTuple):
 # From NVIDIA's data sheets. `latentia roofline` measures what any device attains.
 PEAKS = {RECORDED_DEVICE: Peaks(989.4, 3.35), "NVIDIA H200": Peaks(989.4, 4.8)}
 NUMERIC = ("us", "Of tensor peak", "Of memory peak", "Ratio to peer", "Ratio to bf16 cuBLAS")
-
-
-def q8_label(shape: Q8Shape) -> str:
-    """Such as "2048x8192 32t": rows x columns, tokens, then whatever is not the default."""
-    words = [f"{shape.rows}x{shape.cols} {shape.tokens}t"]
-    if shape.experts:
-        words.append(f"{shape.slots} of {shape.experts} experts" + " own_inputs" * shape.own_inputs)
-    return " ".join(words + [word for word in (shape.dtype, shape.activations) if word not in ("bf16", "float")])
 
 
 def _cells(shape: Q8Shape, kernel: str, us: float, case: Case, result: Result) -> dict[str, str]:

@@ -11,12 +11,13 @@ from pathlib import Path
 from rich.table import Table
 
 from latentia.bench.cases import Case, Result
+from latentia.bench.labels import label
 from latentia.bench.runner import Options
 from latentia.bench.shapes import CaseError
-from latentia.cli.bench import UsageError, choose_cases, choose_device, open_machine, run_cases
 from latentia.cli.info import describe
-from latentia.cli.report import failure_notes, label
+from latentia.cli.report import failure_notes
 from latentia.cli.tables import new_console, new_table
+from latentia.cli.timing import UsageError, choose_cases, choose_device, open_machine, run_cases
 from latentia.roofline.model import Point, Roofs, place
 from latentia.roofline.probes import measure_roofs
 

@@ -13,13 +13,12 @@ from typing import Any
 import latentia as lt
 from latentia import tuning
 from latentia.bench.cases import Case, read_cases
-from latentia.bench.copy_shapes import CopyShape
-from latentia.bench.shapes import DTYPES, CaseError, DualPathShape
+from latentia.bench.labels import label
+from latentia.bench.shapes import DTYPES, CaseError, CopyShape, DualPathShape
 from latentia.bench.workload import WrongResultError
-from latentia.cli.bench import UsageError, choose_device, open_machine, with_progress
 from latentia.cli.info import describe
-from latentia.cli.report import label
 from latentia.cli.tables import new_console, new_table
+from latentia.cli.timing import UsageError, choose_device, open_machine, with_progress
 from latentia.tuning.configs import PRESETS, ConfigError, load_config
 from latentia.tuning.models import GRID_OF_BACKEND, Rank
 from latentia.tuning.records import RecordError, RecordFile

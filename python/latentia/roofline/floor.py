@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from latentia.bench.cases import RECORDED_DEVICE, AnyShape, Case, Result
+from latentia.bench.cases import RECORDED_DEVICE, Case, Result
 from latentia.bench.machines import Machine
-from latentia.bench.shapes import DTYPES, DualPathShape, MlaShape, SparseShape
+from latentia.bench.shapes import DTYPES, AnyShape, DualPathShape, MlaShape, SparseShape
 from latentia.roofline.model import Roof, Roofs
 from latentia.roofline.probes import measure_roofs
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from latentia.bench.shapes import DTYPES, OperatorShape, latent_token_bytes
+from latentia.bench.shapes.base import DTYPES, OperatorShape, latent_token_bytes
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,6 +57,3 @@ class MergeShape(CopyShape):
 
     def bytes_moved(self) -> int:
         return (self.parts + 1) * self.tokens * self.heads * (self.dim * DTYPES[self.dtype].itemsize + 4)
-
-
-COPY_SHAPE_OF_OP = {kind.operator: kind for kind in (AppendShape, GatherShape, AppendKvShape, MergeShape)}
