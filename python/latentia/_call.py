@@ -69,6 +69,8 @@ class Call:
         if tensor is None or is_plain(tensor):
             return tensor
         framework = framework_of(name, tensor)
+        if self.stream is None and not framework.orders_own_work:
+            self.stream = self.framework.stream_for_others(self._first)
         try:
             exported = framework.export(name, tensor, self.stream)
         except BufferError as error:

@@ -79,6 +79,10 @@ class Framework:
         """None leaves it to tvm-ffi, which knows PyTorch's and otherwise gives the default stream."""
         return None
 
+    def stream_for_others(self, like: Tensor) -> int | None:
+        """The stream that was left to tvm-ffi, for another library that must order its own work with it."""
+        return None
+
     def use_stream(self, like: Tensor, stream: Any, handle: int) -> AbstractContextManager[Any]:
         """Makes a stream current, so that the memory allocated for a call is ordered with the call's work."""
         return contextlib.nullcontext()
@@ -169,6 +173,9 @@ class _PyTorch(Framework):
 
     def from_host(self, like: Tensor, array: np.ndarray[Any, Any]) -> Tensor:
         return torch.from_numpy(array).to(like.device)
+
+    def stream_for_others(self, like: Tensor) -> int | None:
+        return int(torch.cuda.current_stream(like.device).cuda_stream) if like.is_cuda else None
 
     def use_stream(self, like: Tensor, stream: Any, handle: int) -> AbstractContextManager[Any]:
         if isinstance(stream, torch.cuda.Stream):

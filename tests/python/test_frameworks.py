@@ -41,6 +41,25 @@ def test_jax_on_a_gpu(gpu_memory):
     check_jax("cuda")
 
 
+class Lender:
+    """A DLPack producer that the package does not know."""
+
+    def __init__(self, tensor):
+        self.tensor, self.__dlpack_device__, self.streams = tensor, tensor.__dlpack_device__, []
+
+    def __dlpack__(self, stream=None, **options):
+        self.streams.append(stream)
+        return self.tensor.__dlpack__(stream=stream, **options)
+
+
+def test_another_producer_is_told_pytorchs_current_stream(gpu_memory):
+    torch = gpu_memory.torch
+    with torch.cuda.stream(stream := torch.cuda.Stream()):
+        out, lse = torch.ones(1, 2, 8, device="cuda"), Lender(torch.zeros(1, 2, device="cuda"))
+        assert torch.equal(lt.merge([(out, lse)])[0], out)
+    assert lse.streams == [stream.cuda_stream]
+
+
 def check_negative_strides(upload, download):
     case = random_case((70, 300), 5, 2, dtype=FP16)
     q, pool, table = (upload(values[::-1].copy())[::-1] for values in (case.q, case.pool, case.page_table))
