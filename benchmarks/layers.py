@@ -4,10 +4,10 @@ usage: python -m benchmarks.layers LAYER [LAYER ...]
 """
 
 import argparse
+import functools
 import statistics
 import tempfile
 from collections.abc import Callable, Iterator
-from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, TypeAlias
@@ -22,6 +22,9 @@ Cases: TypeAlias = Iterator[tuple[str, Callable[[], Pair]]]
 
 PAGE, TOP_K, SCALE, ROUNDS = 64, 2048, 0.07, 9
 COLD_BYTES, MOST_SETS = 256 << 20, 32
+
+# Untyped, as mypy cannot count the tensors that a starred tensor stands for.
+partial: Any = functools.partial
 
 
 def normal(*shape: int) -> torch.Tensor:
@@ -100,16 +103,16 @@ def flash_attn_cases() -> Cases:
         return direct, partial(flash_attn.flash_attn_varlen_func, *inputs, offsets, offsets, 3072, 3072, causal=True)
 
     def decode(batch: int, appends: bool) -> Pair:
-        q, caches, lengths = normal(batch, 1, 32, 128), normal(2, batch, 4096, 8, 128), filled(batch, 4096)
-        new = list(normal(2, batch, 1, 8, 128)) if appends else []
+        q, (keys, values) = normal(batch, 1, 32, 128), normal(2, batch, 4096, 8, 128)
+        k, v = normal(2, batch, 1, 8, 128) if appends else (None, None)
+        lengths, cached = filled(batch, 4096), filled(batch, 4096 - appends)
 
         def direct() -> None:
             if appends:
-                lt.append_kv(*new, *caches, kv_lengths=lengths)
-            lt.attention(q, *caches, kv_lengths=lengths)
+                lt.append_kv(k, v, keys, values, kv_lengths=lengths)
+            lt.attention(q, keys, values, kv_lengths=lengths)
 
-        cached = filled(batch, 4096 - appends)
-        return direct, partial(flash_attn.flash_attn_with_kvcache, q, *caches, *new, cache_seqlens=cached)
+        return direct, partial(flash_attn.flash_attn_with_kvcache, q, keys, values, k, v, cache_seqlens=cached)
 
     yield "flash_attn_func, 2 x 2048, causal", batched
     yield "flash_attn_varlen_func, 1024 and 3072, causal", packed
@@ -147,11 +150,8 @@ def transformers_cases() -> Cases:
         return direct, partial(attend, deepseek, q.transpose(1, 2), latents, ropes, mask, SCALE)
 
     def with_sinks(batch: int) -> Pair:
-        inputs, sinks, mask = (
-            (normal(batch, 64, 1, 64), *normal(2, batch, 8, 8192, 64)),
-            normal(64),
-            mask_of(batch, 8192),
-        )
+        inputs = normal(batch, 64, 1, 64), *normal(2, batch, 8, 8192, 64)
+        sinks, mask = normal(64), mask_of(batch, 8192)
         by_token = [tensor.transpose(1, 2) for tensor in inputs]
         direct = partial(lt.attention, *by_token, kv_lengths=mask.lengths, sink_logits=sinks)
         return direct, partial(attend, None, *inputs, mask, s_aux=sinks)
@@ -161,12 +161,14 @@ def transformers_cases() -> Cases:
         q, new = normal(batch, 32, 1, 128), normal(2, batch, 8, 1, 128)
         for layer in cache.layers:
             layer.lazy_initialization(*new)
-            layer.keys.normal_(), layer.values.normal_()
+            layer.keys.normal_()
+            layer.values.normal_()
+        k, v = new.transpose(2, 3)
 
         def direct() -> None:
             for layer in cache.layers:
                 rows = layer.keys.transpose(1, 2), layer.values.transpose(1, 2)
-                lt.append_kv(*new.transpose(2, 3), *rows, kv_lengths=held)
+                lt.append_kv(k, v, *rows, kv_lengths=held)
                 lt.attention(q.transpose(1, 2), *rows, kv_lengths=held)
 
         return direct, lambda: [attend(None, q, *layer.update(*new), mask) for layer in cache.layers]
