@@ -8,6 +8,7 @@ import matplotlib
 from matplotlib.figure import Figure
 
 from benchmarks.runs import TITLES, Runs, in_groups
+from latentia.cli.report import ratios_of
 
 # The background is clear, and each of these has a contrast of about 4 to 1 on both white and near-black.
 INK, WIN, LOSS = "#768390", "#2f81f7", "#db5c2c"
@@ -25,7 +26,7 @@ TICKS = (0.7, 1, 1.5, 2, 3, 4, 6)
 
 def draw_chart(runs: Runs, path: Path) -> None:
     groups = in_groups([outcome for outcome in runs.h100 if outcome[1].ratio], *TITLES)
-    ratios = {group: [result.ratio or 0 for _, result in outcomes] for group, outcomes in groups.items()}
+    ratios = {group: ratios_of(outcomes) for group, outcomes in groups.items()}
     means = list(map(statistics.geometric_mean, ratios.values()))
     dots = [(ratio, row) for row, own in enumerate(ratios.values()) for ratio in own]
     rows = range(len(means))

@@ -12,7 +12,7 @@ from latentia.bench.cases import Case, Result
 from latentia.bench.labels import label
 from latentia.bench.runner import FLOAT_YARDSTICK, peer_times
 from latentia.bench.shapes import AttentionShape, DualPathShape
-from latentia.cli.report import Outcomes, totals
+from latentia.cli.report import Outcomes, ratios_of, totals
 
 Row = dict[str, str]  # cells under their headers. One may be empty or missing
 
@@ -117,7 +117,7 @@ def _cpu_cases(runs: Runs, *groups: str) -> Iterator[Row]:
 
 def _mean(outcomes: Outcomes, time_of: Callable[[Result], float | None] = lambda result: result.us) -> str:
     """The geometric mean of the ratios, and the lowest. A mean that left a case out would mislead, so there is none."""
-    ratios = [result.best_peer_us / us for _, result in outcomes if result.best_peer_us and (us := time_of(result))]
+    ratios = ratios_of(outcomes, time_of)
     return f"{statistics.geometric_mean(ratios):.2f} ({min(ratios):.2f})" if 0 < len(ratios) == len(outcomes) else ""
 
 

@@ -2,7 +2,7 @@
 
 import statistics
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from rich.table import Table
 
@@ -66,12 +66,17 @@ def totals(groups: dict[str, list[tuple[Case, Result]]]) -> dict[str, Outcomes]:
     return totals | {"All": every} if len({case.group for case, _ in every}) > 1 else totals
 
 
+def ratios_of(outcomes: Outcomes, time_of: Callable[[Result], float | None] = lambda result: result.us) -> list[float]:
+    """Not rounded, as `Result.ratio` is."""
+    return [result.best_peer_us / us for _, result in outcomes if result.best_peer_us and (us := time_of(result))]
+
+
 def _group_table(groups: dict[str, list[tuple[Case, Result]]]) -> Table:
     numbers = ("Cases with a peer", "Geometric mean", "Lowest ratio")
     table = new_table(["Group", *numbers], numeric=numbers)
     compared = {group: [outcome for outcome in members if outcome[1].ratio] for group, members in groups.items()}
     for group, outcomes in (*compared.items(), *totals(compared).items()):
-        if ratios := [result.best_peer_us / result.us for _, result in outcomes if result.best_peer_us and result.us]:
+        if ratios := ratios_of(outcomes):
             table.add_row(group, str(len(ratios)), f"{statistics.geometric_mean(ratios):.2f}x", f"{min(ratios):.2f}x")
     return table
 
