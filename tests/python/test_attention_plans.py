@@ -34,7 +34,7 @@ def test_automatic_selection_takes_the_smallest_compiled_sink_mode(gpu_memory, q
     [
         ({"lengths": (4096,), "heads": (32, 8), "widths": (128, 128)}, "sm75_decode"),
         ({"lengths": (1024,), "tokens": 1024, "heads": (16, 16), "widths": (192, 128)}, "sm90_prefill"),
-        ({"lengths": (2048,), "tokens": 2048, "heads": (64, 8), "window": 256}, "sm90_window"),
+        ({"lengths": (2048,), "tokens": 2048, "heads": (64, 8), "window": 256}, "sm90_sliding"),
     ],
     ids=["decode", "short_prompt", "window_256"],
 )

@@ -60,3 +60,9 @@ def test_ring_of_keys_wraps_round(target):
     """A block has several strips of queries, whose windows pass over more keys than the ring holds."""
     few = random_case((330, 500), (70, 130), heads=(1, 1), widths=(16, 16), window=200, **sinks_of(target.sinks))
     target.check(Repeated.of(few, [0, 1] * 110))
+
+
+def test_short_strips_take_turns_at_the_sink_tokens(target):
+    """A block has five requests of one step each, so the third's sink tokens wait for the first's place."""
+    few = random_case((3, 20, 0, 9), (1, 2, 1, 1), heads=(4, 4), widths=(16, 16), window=2, **sinks_of(target.sinks))
+    target.check(Repeated.of(few, [0, 1, 2, 3] * 42))
