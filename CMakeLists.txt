@@ -3,6 +3,7 @@ project(latentia VERSION 0.3.0 LANGUAGES CXX)
 
 set(LATENTIA_CUDA AUTO CACHE STRING "Build the GPU kernels: ON, OFF, or AUTO for when nvcc is found")
 set(LATENTIA_SINK_MODES "none,both" CACHE STRING "Sink modes of the GPU's attention kernels: none, tokens, logits, both")
+set(LATENTIA_IMITATE "" CACHE STRING "For tests on Hopper: the compute capability of a GPU to stand in for, such as 86")
 option(LATENTIA_PYTHON "Build the library that the Python package loads" OFF)
 option(LATENTIA_TESTS "Build the C++ tests" OFF)
 option(LATENTIA_WERROR "Fail on compiler warnings, and on register spills in a GPU kernel" OFF)

@@ -31,6 +31,12 @@ set_property(SOURCE ${hopper_sources} attention/every_sink_mode.cu
              APPEND PROPERTY COMPILE_OPTIONS -gencode=arch=compute_90a,code=sm_90a -Xptxas=--warning-as-error)
 set_property(SOURCE ${portable_sources}
              APPEND PROPERTY COMPILE_OPTIONS -gencode=arch=compute_90,code=sm_90 -gencode=arch=compute_75,code=compute_75)
+# Turing's PTX has to emulate the comparisons of bf16 pairs.
+set_property(SOURCE cache/slot_copy.cu APPEND PROPERTY COMPILE_OPTIONS -gencode=arch=compute_80,code=compute_80)
+if(LATENTIA_IMITATE)
+  include(${PROJECT_SOURCE_DIR}/cmake/Imitate.cmake)
+  latentia_imitate(${LATENTIA_IMITATE} ${host_sources} ${portable_sources})
+endif()
 
 # Fused multiply-adds are written out, so that two kernels that run the same merge give the same bits.
 set(cuda_options --expt-relaxed-constexpr --fmad=false

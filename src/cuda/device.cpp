@@ -35,6 +35,10 @@ std::vector<Gpu> find_gpus() {
                                                 attribute(cudaDevAttrComputeCapabilityMinor, index),
                           .processors = attribute(cudaDevAttrMultiProcessorCount, index),
                           .shared_bytes = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, index)};
+#ifdef LATENTIA_IMITATED_CAPABILITY  // see cmake/Imitate.cmake
+    gpus[index].device.compute_capability = LATENTIA_IMITATED_CAPABILITY;
+    gpus[index].device.shared_bytes = LATENTIA_IMITATED_SHARED_KB << 10;
+#endif
   }
   return gpus;
 }

@@ -1,0 +1,26 @@
+# LATENTIA_IMITATE makes a Hopper card stand in for another GPU, to test what that one would run. Each source's code is
+# assembled for Hopper from the PTX that the other's driver would choose, and the card is described as the other.
+set(shared_kb_of_75 64)
+set(shared_kb_of_80 163)
+set(shared_kb_of_86 99)
+set(shared_kb_of_89 99)
+set(shared_kb_of_100 227)
+set(shared_kb_of_120 99)
+
+function(latentia_imitate capability)
+  if(NOT DEFINED shared_kb_of_${capability})
+    message(FATAL_ERROR "LATENTIA_IMITATE is '${capability}'; it must be empty, or 75, 80, 86, 89, 100 or 120.")
+  endif()
+  set_property(SOURCE device.cpp APPEND PROPERTY COMPILE_DEFINITIONS
+               LATENTIA_IMITATED_CAPABILITY=${capability} LATENTIA_IMITATED_SHARED_KB=${shared_kb_of_${capability}})
+  foreach(source IN LISTS ARGN)
+    get_property(options SOURCE ${source} PROPERTY COMPILE_OPTIONS)
+    foreach(ptx 80 75)
+      if(ptx LESS_EQUAL capability AND "-gencode=arch=compute_${ptx},code=compute_${ptx}" IN_LIST options)
+        list(FILTER options EXCLUDE REGEX "^-gencode")
+        set_property(SOURCE ${source} PROPERTY COMPILE_OPTIONS ${options} -gencode=arch=compute_${ptx},code=sm_90)
+        break()
+      endif()
+    endforeach()
+  endforeach()
+endfunction()
