@@ -43,8 +43,8 @@ AttentionProblem problem_of(Batch batch, Widths widths, Dtype dtype, bool is_fp8
 
 std::vector<AttentionProblem> problems(Dtype dtype) {
   std::vector<AttentionProblem> all;
-  for (const Batch batch : {Batch{1, 1, 1, 64}, {1, 1, 1, 1 << 20}, {128, 1, 128, 4096}, {4, 2048, 8192, 2048},
-                            {33, 1024, 1056, 4096}}) {
+  for (const Batch batch :
+       {Batch{1, 1, 1, 64}, {1, 1, 1, 1 << 20}, {128, 1, 128, 4096}, {4, 2048, 8192, 2048}, {33, 1024, 1056, 4096}}) {
     for (const Widths widths : {Widths{16, 16}, {64, 64}, {96, 96}, {128, 128}, {192, 128}, {64, 144}, {256, 256}}) {
       for (const bool is_fp8 : {false, true}) {
         all.push_back(problem_of(batch, widths, dtype, is_fp8));

@@ -78,8 +78,7 @@ template <class Problem>
 class MlaSelection : public testing::Test {
  protected:
   static bool has_hopper_kernel(Format format) {
-    if (format == Format::kPlain) return true;
-    return std::is_same_v<Problem, core::MlaProblem> ? core::is_uniform(format) : core::is_packed_fp8(format);
+    return std::is_same_v<Problem, core::MlaProblem> || !core::is_uniform(format);
   }
 
   static void check(const Gpu& gpu, Stored stored, const Problem& problem) {

@@ -23,7 +23,7 @@ constexpr float kShortCallUs = 8;
 // From this long on, a second block on each multiprocessor is worth its partial results.
 constexpr float kLongCallUs = 100;
 
-constexpr int kLeafKeys = 256;                // at least
+constexpr int kLeafKeys = 256;        // at least
 constexpr int kReservedBytes = 1024;  // of shared memory, by each block
 
 Config config_of(const core::KvCache& cache, const core::Device& device) {
