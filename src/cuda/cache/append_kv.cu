@@ -3,7 +3,6 @@
 // A thread takes one run of channels of a token's keys and values. In a large call it does so for several heads, which
 // keeps more loads in flight, and finds the token's place and angles once for all of them.
 #include <cstdint>
-#include <cstdlib>
 
 #include "cuda/backend.h"
 #include "cuda/cache/rope.cuh"
@@ -13,15 +12,15 @@
 namespace latentia::gpu {
 namespace {
 
-constexpr int kMostThreads = 128;
+constexpr int kThreads = 128;
 constexpr std::int64_t kRunsForSeveralHeads = 1 << 17;  // about a thread for each that a GPU holds
 
 struct AppendParams {
   core::KvAppend append;
   core::Divisor runs;   // of a head
-  int tasks;            // of a token: a run of a group of heads
-  core::Divisor lanes;  // the threads that a block has for a token
-  int block_tokens;
+  core::Divisor tasks;  // of a token: a run of a group of heads
+  int first_token;      // of this launch
+  int all_tasks;
 };
 
 template <class Element, int kRun, int kHeads>
@@ -83,15 +82,12 @@ class Task {
     }
 #pragma unroll
     for (int head = 0; head < kHeads; ++head) {
-      if constexpr (std::is_same_v<decltype(run_of(head)), Elements>) {
-        reinterpret_cast<Elements*>(row(head))[column_ / kRun] = run_of(head);
-      } else {
-        constexpr auto kDtype = std::is_same_v<Element, __half> ? core::Dtype::kFloat16 : core::Dtype::kBfloat16;
-        store_floats(row(head), column_, kDtype, run_of(head), 1);
-      }
+      reinterpret_cast<Elements*>(row(head))[column_ / kRun] = elements_of(run_of(head));
     }
   }
 
+  __device__ __forceinline__ static Elements elements_of(const Elements& run) { return run; }
+  __device__ __forceinline__ static Elements elements_of(const Floats& run) { return Elements::rounded(run); }
   __device__ __forceinline__ static Floats floats_of(const Elements& run) { return run.floats(); }
   __device__ __forceinline__ static Floats floats_of(const Floats& run) { return run; }
 
@@ -111,12 +107,13 @@ class Task {
 };
 
 template <class Element, int kRun, int kHeads>
-__global__ void __launch_bounds__(kMostThreads) append_kv_kernel(const __grid_constant__ AppendParams params) {
-  const unsigned index = blockIdx.x * params.block_tokens + params.lanes.quotient(threadIdx.x);
-  const int task = blockIdx.y * params.lanes.value() + params.lanes.remainder(threadIdx.x);
-  if (index >= params.append.tokens || task >= params.tasks) return;
-  if (task == 0) params.append.write_new_length(static_cast<int>(index));
+__global__ void __launch_bounds__(kThreads) append_kv_kernel(const __grid_constant__ AppendParams params) {
+  const unsigned thread = blockIdx.x * kThreads + threadIdx.x;
+  if (thread >= params.all_tasks) return;
+  const int index = params.first_token + params.tasks.quotient(thread);
+  const int task = params.tasks.remainder(thread);
   Task<Element, kRun, kHeads>(params, task).run(index);
+  if (task == 0) params.append.write_new_length(index);
 }
 
 int runs_of(const core::KvCache& cache, int run) { return core::larger(cache.keys.width, cache.values.width) / run; }
@@ -125,11 +122,13 @@ template <class Element, int kRun, int kHeads>
 void launch_instance(const core::KvAppend& append, void* stream) {
   const int runs = runs_of(append.cache, kRun);
   const int tasks = append.cache.heads / kHeads * runs;
-  const int lanes = core::ceil_div(tasks, core::ceil_div(tasks, kMostThreads));
-  const AppendParams params{append, core::Divisor(runs), tasks, core::Divisor(lanes), kMostThreads / lanes};
-  const Grid grid{.blocks = dim3(core::ceil_div(append.tokens, params.block_tokens), core::ceil_div(tasks, lanes)),
-                  .threads = params.block_tokens * lanes};
-  launch(append_kv_kernel<Element, kRun, kHeads>, grid, stream, params);
+  // A launch numbers its tasks in an int.
+  for (int first = 0, tokens = 0; first < append.tokens; first += tokens) {
+    tokens = core::smaller(append.tokens - first, (INT32_MAX - kThreads) / tasks);
+    const AppendParams params{append, core::Divisor(runs), core::Divisor(tasks), first, tokens * tasks};
+    const Grid grid{.blocks = dim3(core::ceil_div(params.all_tasks, kThreads)), .threads = kThreads};
+    launch(append_kv_kernel<Element, kRun, kHeads>, grid, stream, params);
+  }
 }
 
 bool suits_wide_runs(const core::KvAppend& append) {
@@ -148,10 +147,9 @@ void launch_append(const core::KvAppend& append, void* stream) {
   const int heads = append.cache.heads;
   const bool is_large =
       std::int64_t{append.tokens} * heads * runs_of(append.cache, core::kCodeRun) >= kRunsForSeveralHeads;
-  const int lab = getenv("X_HEADS") ? atoi(getenv("X_HEADS")) : 4;  // LAB
   if constexpr (sizeof(Element) == 2) {
-    if (lab >= 4 && is_large && heads % 4 == 0) return launch_instance<Element, core::kCodeRun, 4>(append, stream);
-    if (lab >= 2 && is_large && heads % 2 == 0) return launch_instance<Element, core::kCodeRun, 2>(append, stream);
+    if (is_large && heads % 4 == 0) return launch_instance<Element, core::kCodeRun, 4>(append, stream);
+    if (is_large && heads % 2 == 0) return launch_instance<Element, core::kCodeRun, 2>(append, stream);
   }
   launch_instance<Element, core::kCodeRun, 1>(append, stream);
 }

@@ -1,7 +1,6 @@
 // Rotary position embedding of a thread's run of channels. Threads share nothing: each reads its partners itself.
 //
-// A branch on a dtype waits for the loads that it converts, so all the loads of one dtype are made in one branch, and
-// the rows are asked for before the tables.
+// A Turn waits for its angles, so callers ask for their rows before they make one.
 #pragma once
 
 #include <cstddef>
@@ -87,17 +86,13 @@ class Turn {
 };
 
 // The turned channels of `row` from `column`.
-template <int kRun>
+template <class Element, int kRun>
 __device__ __forceinline__ Packet<float, kRun> load_turned(const core::Rope& rope, int position, const std::byte* row,
-                                                           core::Dtype dtype, int column) {
-  Packet<float, kRun> turned;
-  with_element(dtype, [&]<class Element>(Element) {
-    const int partner = Turn<kRun>::has_partners(rope) ? Turn<kRun>::partner_column(rope, column) : column;
-    const auto own = Loaded<Element, kRun>::at(row, column);
-    const auto partners = Loaded<Element, kRun>::at(row, partner);
-    turned = Turn<kRun>(rope, position, column)(own, partners);
-  });
-  return turned;
+                                                           int column) {
+  const int partner = Turn<kRun>::has_partners(rope) ? Turn<kRun>::partner_column(rope, column) : column;
+  const auto own = Loaded<Element, kRun>::at(row, column);
+  const auto partners = Loaded<Element, kRun>::at(row, partner);
+  return Turn<kRun>(rope, position, column)(own, partners);
 }
 
 }  // namespace latentia::gpu

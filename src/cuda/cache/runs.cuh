@@ -8,7 +8,8 @@
 
 #include "core/fp8.h"
 #include "core/integer_codes.h"
-#include "cuda/tile/elements.cuh"
+#include "cuda/matmul/expand.cuh"
+#include "cuda/tile/fp8_decode.cuh"
 
 namespace latentia::gpu {
 
@@ -23,6 +24,19 @@ struct Loaded {
 
   __device__ __forceinline__ static Loaded at(const std::byte* row, int column) {
     return *reinterpret_cast<const Loaded*>(reinterpret_cast<const Element*>(row) + column);
+  }
+
+  __device__ __forceinline__ static Loaded rounded(const Packet<float, kCount>& floats) {
+    Loaded all;
+#pragma unroll
+    for (int i = 0; i < kCount; i += kPerWord) {
+      if constexpr (kPerWord == 1) {
+        all.words.values[i] = static_cast<Element>(floats.values[i]);
+      } else {
+        all.words.values[i / 2] = pack_pair<Element>(floats.values[i], floats.values[i + 1]);
+      }
+    }
+    return all;
   }
 
   __device__ __forceinline__ float operator[](int i) const {
@@ -89,8 +103,58 @@ __device__ __forceinline__ uint4 narrowed(const Run& run, core::Dtype dtype) {
   return {words[0], words[1], words[2], words[3]};
 }
 
-// Infinity becomes NaN, and any other value stays as it is.
-__device__ __forceinline__ float finite_or_nan(float value) { return fmaf(value, 0, value); }
+// The largest finite magnitude. It turns the run's infinities into NaN, and leaves any other value as it is.
+template <class Element>
+__device__ __forceinline__ float largest_finite(Loaded<Element, core::kCodeRun>& run) {
+  if constexpr (sizeof(Element) == 2) {
+    Pair<Element> largest{};
+#pragma unroll
+    for (std::uint32_t& word : run.words.values) {
+      const auto pair = pair_of<Pair<Element>>(word);
+      const auto finite = pair * Pair<Element>{} + pair;
+      word = word_of(finite);
+      largest = __hmax2(largest, __habs2(finite));
+    }
+    return fmaxf(__low2float(largest), __high2float(largest));
+  } else {
+    float largest = 0;
+#pragma unroll
+    for (float& value : run.words.values) {
+      value = fmaf(value, 0, value);
+      largest = fmaxf(largest, fabsf(value));
+    }
+    return largest;
+  }
+}
+
+// The least and the greatest of 16-bit values. Any NaN makes both NaN.
+template <class Element>
+class Extremes {
+  using Two = Pair<Element>;
+
+ public:
+  __device__ __forceinline__ void add(const Loaded<Element, core::kCodeRun>& run) {
+#pragma unroll
+    for (const std::uint32_t word : run.words.values) {
+      lowest_ = __hmin2_nan(lowest_, pair_of<Two>(word));
+      highest_ = __hmax2_nan(highest_, pair_of<Two>(word));
+    }
+  }
+
+  // Of kLanes adjacent lanes. Called by the whole warp.
+  template <int kLanes>
+  __device__ __forceinline__ float2 of_lanes() const {
+    const Two negated = -lowest_;
+    Two both = __hmax2_nan(Two{negated.x, highest_.x}, Two{negated.y, highest_.y});
+#pragma unroll
+    for (int bit = 1; bit < kLanes; bit *= 2) both = __hmax2_nan(both, __shfl_xor_sync(kAllLanes, both, bit));
+    return {-__low2float(both), __high2float(both)};
+  }
+
+ private:
+  Two lowest_ = pair_of<Two>(pack_pair<Element>(core::kInf, core::kInf));
+  Two highest_ = -lowest_;
+};
 
 // What core::quantize encodes. One correction makes a product with the inverse the quotient.
 __device__ __forceinline__ float quotient_of(float value, float scale, float inverse) {

@@ -6,7 +6,8 @@
 #include <type_traits>
 
 #include "cuda/backend.h"
-#include "cuda/cache/codec.cuh"
+#include "cuda/cache/decoder.cuh"
+#include "cuda/cache/encoder.cuh"
 #include "cuda/launch.cuh"
 #include "cuda/tile/l2.cuh"
 
@@ -54,13 +55,19 @@ class PlainRows {
       }
     }
     for (int column = token_.lane() * kRun; column < turned.size() * kRun; column += kLanes * kRun) {
-      store_floats(token_.in(copy_.cache.rope), column, copy_.dtype,
-                   load_turned<kRun>(copy_.rotation, token_.position, token_.rope, copy_.dtype, column), 1);
+      copy_.dtype == core::Dtype::kFloat16 ? append_turned<__half>(column) : append_turned<__nv_bfloat16>(column);
     }
   }
 
  private:
   static constexpr int kRun = sizeof(Word) / 2;
+
+  template <class Element>
+  __device__ __forceinline__ void append_turned(int column) const {
+    using Elements = Loaded<Element, kRun>;
+    reinterpret_cast<Elements*>(token_.in(copy_.cache.rope))[column / kRun] =
+        Elements::rounded(load_turned<Element, kRun>(copy_.rotation, token_.position(copy_), token_.rope, column));
+  }
 
   __device__ __forceinline__ Word& at(std::byte* latent, std::byte* rope, int word) const {
     return word < latent_words_ ? reinterpret_cast<Word*>(latent)[word]
@@ -78,16 +85,16 @@ class PlainRows {
 };
 
 // Encoding takes so many registers that too few loads would be in flight. So L2 is asked for a later token's inputs.
-template <int kLanes>
+template <class Element, int kLanes>
 __device__ __forceinline__ void prefetch_later_token(const core::SlotCopy& copy, unsigned index) {
-  const int kTokensPerProcessor = copy.batch; if (!copy.batch) return; // LAB 32  // about half of those that it works on at once
+  constexpr int kTokensPerProcessor = 32;
   constexpr int kStepBytes = 64;
   const std::int64_t later = std::int64_t{index} + kTokensPerProcessor * cuda::ptx::get_sreg_nsmid();
   if (later >= copy.tokens) return;
   const int lane = threadIdx.x % kLanes;
   const auto prefetch_row = [&](const core::Rows& rows, int width) {
 #pragma unroll 1
-    for (int byte = lane * kStepBytes; byte < width * core::size_of(copy.dtype); byte += kLanes * kStepBytes) {
+    for (int byte = lane * kStepBytes; byte < width * sizeof(Element); byte += kLanes * kStepBytes) {
       prefetch_line(rows.at(0, later, 0) + byte);
     }
   };
@@ -99,57 +106,81 @@ __device__ __forceinline__ void prefetch_later_token(const core::SlotCopy& copy,
   }
 }
 
-// With kIsWide, every row is aligned for the widest access that its format makes.
+template <int kLanes>
+__device__ __forceinline__ unsigned token_index() {
+  return blockIdx.x * (kThreads / kLanes) + threadIdx.x / kLanes;
+}
+
+template <class Element, int kLanes, bool kIsWide>
+__global__ void __launch_bounds__(kThreads) encode_kernel(const __grid_constant__ core::SlotCopy copy) {
+  SlotToken<kLanes> token(copy, token_index<kLanes>());
+  if constexpr (kLanes == kFewLanes) prefetch_later_token<Element, kLanes>(copy, token.index);
+  TokenEncoder<Element, kLanes, kIsWide>(copy, token).encode();
+}
+
+// Every other copy.
 template <Direction kDirection, bool kIsCoded, int kLanes, bool kIsWide>
-__global__ void __launch_bounds__(kThreads, kDirection == Direction::kAppend && kLanes == kFewLanes ? 4 : 0) slot_copy_kernel(const __grid_constant__ core::SlotCopy copy) {
-  const unsigned index = blockIdx.x * (kThreads / kLanes) + threadIdx.x / kLanes;
-  SlotToken<kLanes> token(copy, index);
-  if constexpr (kDirection == Direction::kAppend && kIsCoded) {
-    if constexpr (kLanes < kWarpSize) prefetch_later_token<kLanes>(copy, index);
-    Codec<kLanes, kIsWide>(copy, token).encode();
-  } else if (index < copy.tokens) {
-    token.locate(copy);
-    const PlainRows<kLanes, std::conditional_t<kIsWide, uint4, std::uint16_t>> rows(copy, token);
-    if (!token.is_in(copy.cache)) {
-      // Zeros for padding, and NaN for a token outside the cache.
-      if constexpr (kDirection == Direction::kGather) rows.fill(token.place.is_live() ? 0xff : 0);
-    } else if constexpr (kIsCoded) {
-      Codec<kLanes, kIsWide>(copy, token).decode();
-    } else {
-      rows.template move<kDirection>();
-    }
+__global__ void __launch_bounds__(kThreads) slot_copy_kernel(const __grid_constant__ core::SlotCopy copy) {
+  if (token_index<kLanes>() >= copy.tokens) return;
+  SlotToken<kLanes> token(copy, token_index<kLanes>());
+  token.locate(copy);
+  const PlainRows<kLanes, std::conditional_t<kIsWide, uint4, std::uint16_t>> rows(copy, token);
+  if (!token.is_in(copy.cache)) {
+    // Zeros for padding, and NaN for a token outside the cache.
+    if constexpr (kDirection == Direction::kGather) rows.fill(token.place.is_live() ? 0xff : 0);
+  } else if constexpr (kIsCoded) {
+    TokenDecoder<kLanes, kIsWide>(copy.cache, token).decode();
+  } else {
+    rows.template move<kDirection>();
   }
 }
 
-template <Direction kDirection, bool kIsCoded>
-void launch_copy(const core::SlotCopy& copy, void* stream) {
-  const int cache_alignment = kIsCoded ? core::kCodeRun * core::code_bits(copy.cache.format) / 8 : sizeof(uint4);
+// Whether every row is aligned for the widest access that its format makes.
+bool is_wide(const core::SlotCopy& copy) {
+  const core::Format format = copy.cache.format;
+  const int cache_alignment =
+      format == core::Format::kPlain ? sizeof(uint4) : core::kCodeRun * core::code_bits(format) / 8;
   const auto suits_runs = [&](const core::Rows& linear, const core::PagedRows& paged) {
     return paged.width == 0 ||
            (paged.width % core::kCodeRun == 0 && linear.is_aligned(sizeof(uint4)) && paged.is_aligned(cache_alignment));
   };
-  const bool is_wide = suits_runs(copy.latent, copy.cache.latent) && suits_runs(copy.rope, copy.cache.rope) &&
-                       rope_suits_runs(copy.rotation, core::kCodeRun);
-  if constexpr (kDirection == Direction::kAppend && kIsCoded) {  // LAB
-    const_cast<core::SlotCopy&>(copy).batch = getenv("X_AHEAD") ? atoi(getenv("X_AHEAD")) : 32;  // LAB
-    if (getenv("X_L16")) return launch(slot_copy_kernel<kDirection, kIsCoded, 16, true>, {.blocks = dim3(core::ceil_div(copy.tokens, kThreads / 16)), .threads = kThreads}, stream, copy);  // LAB
-  }  // LAB
-  const int lanes = is_wide && copy.tokens >= kTokensForFewLanes ? kFewLanes : kWarpSize;
-  const auto kernel = lanes == kFewLanes ? slot_copy_kernel<kDirection, kIsCoded, kFewLanes, true>
-                      : is_wide          ? slot_copy_kernel<kDirection, kIsCoded, kWarpSize, true>
-                                         : slot_copy_kernel<kDirection, kIsCoded, kWarpSize, false>;
-  launch(kernel, {.blocks = dim3(core::ceil_div(copy.tokens, kThreads / lanes)), .threads = kThreads}, stream, copy);
+  return suits_runs(copy.latent, copy.cache.latent) && suits_runs(copy.rope, copy.cache.rope) &&
+         rope_suits_runs(copy.rotation, core::kCodeRun);
 }
 
-template <Direction kDirection>
-void copy_slots(const core::SlotCopy& copy, void* stream) {
-  if (copy.cache.format == core::Format::kPlain) return launch_copy<kDirection, false>(copy, stream);
-  launch_copy<kDirection, true>(copy, stream);
+using CopyKernel = void (*)(core::SlotCopy);
+
+void launch_best(const core::SlotCopy& copy, void* stream, CopyKernel narrow, CopyKernel wide, CopyKernel large) {
+  const CopyKernel kernel = !is_wide(copy) ? narrow : copy.tokens < kTokensForFewLanes ? wide : large;
+  const int block_tokens = kThreads / (kernel == large ? kFewLanes : kWarpSize);
+  launch(kernel, {.blocks = dim3(core::ceil_div(copy.tokens, block_tokens)), .threads = kThreads}, stream, copy);
+}
+
+template <class Element>
+void launch_encode(const core::SlotCopy& copy, void* stream) {
+  launch_best(copy, stream, encode_kernel<Element, kWarpSize, false>, encode_kernel<Element, kWarpSize, true>,
+              encode_kernel<Element, kFewLanes, true>);
+}
+
+template <Direction kDirection, bool kIsCoded>
+void launch_copy(const core::SlotCopy& copy, void* stream) {
+  launch_best(copy, stream, slot_copy_kernel<kDirection, kIsCoded, kWarpSize, false>,
+              slot_copy_kernel<kDirection, kIsCoded, kWarpSize, true>,
+              slot_copy_kernel<kDirection, kIsCoded, kFewLanes, true>);
 }
 
 }  // namespace
 
-void append(const core::SlotCopy& copy, void* stream) { copy_slots<Direction::kAppend>(copy, stream); }
-void gather(const core::SlotCopy& copy, void* stream) { copy_slots<Direction::kGather>(copy, stream); }
+void append(const core::SlotCopy& copy, void* stream) {
+  if (copy.cache.format == core::Format::kPlain) return launch_copy<Direction::kAppend, false>(copy, stream);
+  if (copy.dtype == core::Dtype::kBfloat16) return launch_encode<__nv_bfloat16>(copy, stream);
+  if (copy.dtype == core::Dtype::kFloat16) return launch_encode<__half>(copy, stream);
+  launch_encode<float>(copy, stream);
+}
+
+void gather(const core::SlotCopy& copy, void* stream) {
+  if (copy.cache.format == core::Format::kPlain) return launch_copy<Direction::kGather, false>(copy, stream);
+  launch_copy<Direction::kGather, true>(copy, stream);
+}
 
 }  // namespace latentia::gpu

@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "core/slot_copy.h"
+#include "cuda/tile/pending_index.cuh"
 #include "cuda/tile/threads.cuh"
 
 namespace latentia::gpu {
@@ -15,15 +16,22 @@ struct SlotToken {
   std::byte* latent;  // its linear rows
   std::byte* rope;
   core::KeyPlace place;
-  int position = 0;  // for a rotation
+  PendingIndex pending_position;
 
   __device__ __forceinline__ SlotToken(const core::SlotCopy& copy, unsigned index)
-      : index(index), latent(copy.latent.at(0, row(copy), 0)), rope(copy.rope.at(0, row(copy), 0)) {}
+      : index(index),
+        latent(copy.latent.at(0, row(copy), 0)),
+        rope(copy.rope.at(0, row(copy), 0)),
+        pending_position(copy.positions, row(copy), static_cast<bool>(copy.positions)) {}
 
   // Reads the index tensors. It waits for them, so loads that do not need the place go first.
   __device__ __forceinline__ void locate(const core::SlotCopy& copy) {
-    if (copy.positions) position = copy.positions.entry(row(copy));
     if (index < copy.tokens) place = copy.place(row(copy));
+  }
+
+  // For a rotation.
+  __device__ __forceinline__ int position(const core::SlotCopy& copy) const {
+    return pending_position.get(copy.positions);
   }
 
   __device__ __forceinline__ bool is_in(const core::PagedCache& cache) const {
