@@ -84,15 +84,24 @@ def test_bad_rotation_is_named(memory, name, value):
 
 
 @each([*FORMATS, FP8_640_NUMBER, FP8_640_BLOCKS.but("_of_512", groups=1), NARROW_VARIANTS[2].but(rope_first=False)])
-def test_large_copy_with_padding_among_its_tokens(gpu_memory, storage):
+@pytest.mark.parametrize("interleaved", [False, True], ids=["halves", "interleaved"])
+def test_large_copy_with_padding_among_its_tokens(gpu_memory, storage, interleaved):
     pool = Fp8Pool(gpu_memory, storage, slots=4400)
     slots = np.random.default_rng(0).permutation(len(pool.rows))[:4399]
     slots[::7] = -1
-    pool.append(slots, **tables(storage.widths[1] // 2, len(slots), interleaved=True))
+    pool.append(slots, **tables(storage.widths[1] // 2, len(slots), interleaved=interleaved))
     pool.assert_as_expected()
     expected = pool.gathered_rows()[slots]
     expected[slots < 0] = 0
     assert_same_bits([pool.gather(slots)], [expected])
+
+
+@each([FP8, FP8_584])
+@pytest.mark.parametrize("dtype", [FP16, FP32], ids=str)
+def test_large_append_of_rows_that_are_not_bf16(gpu_memory, storage, dtype):
+    pool = Fp8Pool(gpu_memory, storage, dtype, slots=4100)
+    pool.append(np.arange(4099), **tables(16, 4099, FP16))
+    pool.assert_as_expected()
 
 
 class Requests:

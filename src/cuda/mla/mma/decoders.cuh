@@ -6,6 +6,7 @@
 #include "cuda/matmul/expand.cuh"
 #include "cuda/mla/mma/ring.cuh"
 #include "cuda/tile/fp8_decode.cuh"
+#include "cuda/tile/integer_decode.cuh"
 
 namespace latentia::gpu::latent_mma {
 
@@ -108,11 +109,9 @@ class Decoder {
  private:
   // Turns unsigned codes into code * scale + zero, rounded once.
   //
-  // Under kMagic, the bits of a code are the number 1024 + code in fp16, and the subnormal code * 2^-133 in bf16.
+  // In bf16 a code's bits are the subnormal code * 2^-133. One factor makes up 2^127 of that, and the scale the rest.
   class Affine {
    public:
-    static constexpr std::uint32_t kMagic = kIsFp16 ? 0x64006400 : 0;
-
     __device__ __forceinline__ explicit Affine(const std::byte* tail) {
       const Two both = read<Two>(tail + kRopeBytes);
       scale_ = {both.x, both.x};
@@ -120,15 +119,28 @@ class Decoder {
       if constexpr (!kIsFp16) scale_ = __hmul2(scale_, twice<Element>(0x1p6F));
     }
 
-    // The codes' lowest bits are worth `unit`.
-    __device__ __forceinline__ Two operator()(std::uint32_t bits, float unit = 1) const {
-      const Two raw = pair_of<Two>(bits);
-      const Two codes = kIsFp16 ? __hfma2(raw, twice<Element>(1 / unit), twice<Element>(-1024 / unit))
-                                : __hmul2(raw, twice<Element>(0x1p127F / unit));
-      return __hfma2(codes, scale_, zero_);
+    __device__ __forceinline__ Two of_bytes(std::uint32_t word, int side) const {
+      if constexpr (kIsFp16) {
+        return __hfma2(fp16_of_bytes(word, side), scale_, zero_);
+      } else {
+        return of_subnormals(spread_bytes(word, side), 1);
+      }
+    }
+
+    __device__ __forceinline__ Two of_nibbles(std::uint32_t word, int side) const {
+      if constexpr (kIsFp16) {
+        return __hfma2(fp16_of_nibbles(word, side), scale_, zero_);
+      } else {
+        return of_subnormals(word & nibble_mask(side), side == 0 ? 1 : 16);
+      }
     }
 
    private:
+    // The codes' lowest bits are worth `unit`.
+    __device__ __forceinline__ Two of_subnormals(std::uint32_t bits, float unit) const {
+      return __hfma2(__hmul2(pair_of<Two>(bits), twice<Element>(0x1p127F / unit)), scale_, zero_);
+    }
+
     Two scale_;
     Two zero_;
   };
@@ -145,23 +157,18 @@ class Decoder {
   __device__ __forceinline__ Slice int8_slice(const std::byte* row, const std::byte* tail) const {
     const Affine affine(tail);
     return slice_of_bytes(read<uint4>(row + offset_), read<std::uint16_t>(tail + 2 * place()),
-                          [&](std::uint32_t word, int half) {
-                            return affine(__byte_perm(word, Affine::kMagic, 0x5150 + 0x0202 * half));
-                          });
+                          [&](std::uint32_t word, int half) { return affine.of_bytes(word, half); });
   }
 
   __device__ __forceinline__ Slice int4_slice(const std::byte* row, const std::byte* tail) const {
     static_assert(core::int4_shift(1) == 16 && core::int4_shift(2) == 4);
     const Affine affine(tail);
-    const auto low = [&](std::uint32_t word) { return affine(mask_and_flip<0x000f000f, Affine::kMagic>(word)); };
-    const auto high = [&](std::uint32_t word) { return affine(mask_and_flip<0x00f000f0, Affine::kMagic>(word), 16); };
     const auto codes = read<uint2>(row + offset_);
-    Slice slice{.rope = word_of(low(read<std::uint32_t>(tail + place() / 4 * 4) >> place() % 4 * 4))};
+    const std::uint32_t rope = read<std::uint32_t>(tail + place() / 4 * 4) >> place() % 4 * 4;
+    Slice slice{.rope = word_of(affine.of_nibbles(rope, 0))};
 #pragma unroll
-    for (int j = 0; j < kLanePairs; j += 2) {
-      const std::uint32_t word = (j < 4 ? codes.x : codes.y) >> j % 4 * 4;
-      slice.pairs[j] = word_of(low(word));
-      slice.pairs[j + 1] = word_of(high(word));
+    for (int j = 0; j < kLanePairs; ++j) {
+      slice.pairs[j] = word_of(affine.of_nibbles((j < 4 ? codes.x : codes.y) >> j / 2 % 2 * 8, j % 2));
     }
     return slice;
   }
