@@ -19,9 +19,9 @@ void launch_each(const AttentionParams& params, const core::Launch& launch) {
 template void launch_each<core::SinkMode::kTokens, core::SinkMode::kLogits>(const AttentionParams&,
                                                                             const core::Launch&);
 
-template void mma_attention::launch_instance<64, __nv_bfloat16, core::SinkMode::kTokens>(const Params&,
-                                                                                         const core::Launch&);
-template void mma_attention::launch_instance<64, __nv_bfloat16, core::SinkMode::kLogits>(const Params&,
-                                                                                         const core::Launch&);
+template void mma_attention::launch_instance<0, __nv_bfloat16, core::SinkMode::kTokens>(const Params&,
+                                                                                        const core::Launch&);
+template void mma_attention::launch_instance<0, __nv_bfloat16, core::SinkMode::kLogits>(const Params&,
+                                                                                        const core::Launch&);
 
 }  // namespace latentia::gpu
