@@ -3,10 +3,12 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <optional>
 
 #include "core/arrays.h"
 #include "core/divisor.h"
+#include "core/expanded_jobs.h"
 #include "core/kernel.h"
 #include "core/key_division.h"
 #include "core/paging.h"
@@ -205,6 +207,12 @@ class DualPathSteps {
 
   // Copies faults to the host if the back end checks values, and returns whether it did.
   virtual bool read_faults(const DivisionFault* faults, int count, DivisionFault* copy, const Launch& launch) const = 0;
+
+  // Whether the device has a kernel for expanded keys, and that can read such rows.
+  virtual bool can_stream(const Rows& /*rows*/, const Device& /*device*/) const { return false; }
+  // Runs that kernel beside the MLA kernel that `launch_latent` puts on the same stream. It must follow `divide`.
+  virtual void stream(const ExpandedAttention& /*attention*/, const Launch& /*launch*/,
+                      const std::function<void()>& /*launch_latent*/) const {}
 
   // A second stream, which waits for the work that `launch` has so far; and the reverse. Only a GPU has one.
   virtual void* fork(const Launch& launch) const = 0;

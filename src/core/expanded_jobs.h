@@ -62,8 +62,8 @@ struct StreamSchedule {
 // Its rows count on past the capacity where a ring wraps.
 struct ExpandedTile {
   int first_row = 0;
-  Range keys;         // the rows that count. Any before them belong to the previous tile
-  int first_stored = 0;   // where the first row lies
+  Range keys;            // the rows that count. Any before them belong to the previous tile
+  int first_stored = 0;  // where the first row lies
 
   LATENTIA_HD bool overhangs() const { return keys.end < first_row + kExpandedTileKeys; }
 };

@@ -55,7 +55,7 @@ struct KeyDivision {
   int table_capacity = 0;
   bool causal = true;
   ExpandedRanges expanded;
-  int shared_prefix = 0;  // positive only with one group, and never with the newest positions
+  int shared_prefix = 0;         // positive only with one group, and never with the newest positions
   bool has_shared_path = false;  // otherwise the shared positions stay each request's own
   int chunks = 1;
   bool follows_absorption = false;  // which it need not wait for

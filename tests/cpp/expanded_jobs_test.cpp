@@ -49,9 +49,9 @@ TEST(ExpandedAttention, GivesEachBlockOfRowsEveryTileAndEveryPartOnce) {
     problem.heads = draw(1, 40);
     problem.tokens = problem.max_q_len = draw(1, trial % 3 == 0 ? 1500 : 200);
     problem.page_table.capacity = problem.cache.page_size = length;
-    const StreamSchedule& schedule = attention.schedule =
-        StreamSchedule::of({problem.batch * problem.heads, ceil_div(length, kExpandedTileKeys), draw(1, problem.tokens)},
-                           processors, most_parts, trial % 2 == 0);
+    const StreamSchedule& schedule = attention.schedule = StreamSchedule::of(
+        {problem.batch * problem.heads, ceil_div(length, kExpandedTileKeys), draw(1, problem.tokens)}, processors,
+        most_parts, trial % 2 == 0);
     ASSERT_LE(schedule.blocks(), processors);
     ASSERT_LE(schedule.parts, most_parts);
 

@@ -94,7 +94,9 @@ def test_any_width_on_the_cpu(automatic, dtype, as_linear):
 
 
 @pytest.mark.sanitizer
-@pytest.mark.parametrize(("dtype", "as_linear", "out_dtype"), [(BF16, False, None), (FP16, True, None), (BF16, True, FP32)])
+@pytest.mark.parametrize(
+    ("dtype", "as_linear", "out_dtype"), [(BF16, False, None), (FP16, True, None), (BF16, True, FP32)]
+)
 def test_large_projection_tiles(gpu_memory, dtype, as_linear, out_dtype):
     case = dual_case((90, 75), heads=52, tokens=70, dtype=dtype, sinks=True)
     check(Target(None, gpu_memory), case, newest=70, as_linear=as_linear, out_dtype=out_dtype)

@@ -1,3 +1,4 @@
 #include "cuda/dual/expanded_kernel.cuh"
 
-template void latentia::gpu::launch_expanded<latentia::core::Dtype::kBfloat16>(const ExpandedParams&, const core::Launch&);
+template void latentia::gpu::launch_expanded<latentia::core::Dtype::kBfloat16>(const ExpandedParams&,
+                                                                               const core::Launch&);

@@ -1,12 +1,14 @@
-// Attention over expanded keys on Hopper: one persistent block a multiprocessor (core/expanded_jobs.h). Every head reads
-// the first head's rotary values, which therefore come from L2.
+// Attention over expanded keys on Hopper: one persistent block a multiprocessor (core/expanded_jobs.h). Every head
+// reads the first head's rotary values, which therefore come from L2.
 //
-// It runs beside the latent path's kernel, which comes before it in the stream, and waits for that only before it ends.
-// Its inputs are complete when it starts, since the kernel that divides the keys lets no later one start sooner.
+// It runs beside the latent path's kernel, which comes before it in the stream and lets it start at once. Its inputs
+// are complete by then, since the kernel that divides the keys lets no later one start sooner. One of its warps waits
+// for the latent kernel, so that a kernel that waits for this one has waited for both. A latent kernel that lets it
+// start later, or leaves it no multiprocessor, costs only time.
 //
 // All warpgroups but the last multiply. Each has 64 of a job's query tokens, mostly in registers.
-// In the last, warp 0 loads queries and keys, and warp 1 values. A job's queries pass through the keys' ring, ahead of its
-// first tile. The two blocks of a cluster each load half of every tile for both.
+// In the last, warp 0 loads queries and keys, and warp 1 values. A job's queries pass through the keys' ring, ahead of
+// its first tile. The two blocks of a cluster each load half of every tile for both.
 //
 //   loaded    a loader -> multipliers    a stage holds its tile. With queries, their job is in jobs_
 //   drained   multipliers -> loaders     of the whole cluster: the stage can be loaded again
@@ -74,7 +76,6 @@ class ExpandedKernel {
       __threadfence();  // pairs with that of the kernel that divides the keys
       if (warp_index() == kMultiplyingWarps && cute::elect_one_sync()) load_keys(params);
       if (warp_index() == kMultiplyingWarps + 1 && cute::elect_one_sync()) load_values(params);
-      // The next kernel waits only for this one.
       if (blockIdx.x == 0 && warp_index() == kMultiplyingWarps + 2) cudaGridDependencySynchronize();
       __syncwarp();
       if constexpr (kCluster > 1) cute::cluster_sync();
@@ -84,7 +85,8 @@ class ExpandedKernel {
  private:
   __device__ __forceinline__ void set_up(const ExpandedParams& params) {
     if (threadIdx.x < kKeyStages + kValueStages) {
-      Barriers& stage = threadIdx.x < kKeyStages ? key_barriers_[threadIdx.x] : value_barriers_[threadIdx.x - kKeyStages];
+      Barriers& stage =
+          threadIdx.x < kKeyStages ? key_barriers_[threadIdx.x] : value_barriers_[threadIdx.x - kKeyStages];
       stage.loaded.init(1);
       stage.drained.init(kMultiplyingWarps * kCluster);
       cute::prefetch_tma_descriptor(&params.queries + threadIdx.x);
@@ -94,7 +96,8 @@ class ExpandedKernel {
     kCluster > 1 ? cute::cluster_sync() : __syncthreads();
   }
 
-  __device__ __forceinline__ static void copy(const CUtensorMap& map, int4 at, Hint hint, void* to, Barriers& barriers) {
+  __device__ __forceinline__ static void copy(const CUtensorMap& map, int4 at, Hint hint, void* to,
+                                              Barriers& barriers) {
     cute::SM90_TMA_LOAD_4D::copy(&map, reinterpret_cast<std::uint64_t*>(&barriers.loaded),
                                  static_cast<std::uint64_t>(hint), to, at.x, at.y, at.z, at.w);
   }
@@ -115,7 +118,7 @@ class ExpandedKernel {
   }
 
   __device__ __forceinline__ static Hint stream_hint(const ExpandedParams& params) {
-    return params.attention.schedule.team_blocks == kCluster && !(params.lab & 1) ? Hint::EVICT_FIRST : Hint::EVICT_NORMAL;
+    return params.attention.schedule.team_blocks == kCluster ? Hint::EVICT_FIRST : Hint::EVICT_NORMAL;
   }
 
   __device__ __forceinline__ void load_keys(const ExpandedParams& params) {
@@ -148,8 +151,7 @@ class ExpandedKernel {
         fill_stage(kKeys, [&](auto& slabs, Barriers& barriers) {
 #pragma unroll
           for (int slab = 0; slab < kKeySlabs; ++slab) {
-            load_slab(params.keys[slab], {0, row, job.head, job.group}, stream_hint(params), slabs[slab],
-                      barriers);
+            load_slab(params.keys[slab], {0, row, job.head, job.group}, stream_hint(params), slabs[slab], barriers);
           }
           load_slab(params.rope_keys, {0, row, 0, job.group}, Hint::EVICT_NORMAL, slabs[kKeySlabs], barriers);
         });
@@ -217,7 +219,8 @@ class ExpandedKernel {
         fence_sums(scores.values);
         release(key_barriers_, keys);
 
-        if (hides_keys) [[unlikely]] hide_keys(params, job, tile, scores);
+        if (hides_keys) [[unlikely]]
+          hide_keys(params, job, tile, scores);
         const float old_peaks[] = {states.peaks[0], states.peaks[1]};
         WholeRowWarps warps;
         states.weigh(scores, params.attention.problem.scale * core::kLog2E, kHeadroom, warps);
@@ -252,17 +255,20 @@ class ExpandedKernel {
     for (int step = 0; step < kKeySlabs * kSlabSteps; ++step) {
       uint4& words = queries[step];
       const uint4& chunk = slabs[step / kSlabSteps].chunk(row, step % kSlabSteps * 2 + half);
-      cute::SM75_U32x4_LDSM_N::copy(reinterpret_cast<const cute::uint128_t&>(chunk), words.x, words.y, words.z, words.w);
+      cute::SM75_U32x4_LDSM_N::copy(reinterpret_cast<const cute::uint128_t&>(chunk), words.x, words.y, words.z,
+                                    words.w);
     }
 #pragma unroll
     for (int step = 0; step < kSlabSteps; ++step) {
-      rope_queries_[warpgroup].chunk(row % kExpandedBoxRows, step * 2 + half) = slabs[kKeySlabs].chunk(row, step * 2 + half);
+      rope_queries_[warpgroup].chunk(row % kExpandedBoxRows, step * 2 + half) =
+          slabs[kKeySlabs].chunk(row, step * 2 + half);
     }
     cutlass::arch::fence_view_async_shared();
     NamedBarrier::sync(kWarpgroupSize, warpgroup);
   }
 
-  __device__ __forceinline__ static void multiply_keys(const Queries& queries, const Slab<kExpandedBoxRows>& rope_queries,
+  __device__ __forceinline__ static void multiply_keys(const Queries& queries,
+                                                       const Slab<kExpandedBoxRows>& rope_queries,
                                                        const Slab<kKeys> (&keys)[kKeySlabs + 1], Scores& scores) {
     const SharedOperand rope(rope_queries);
     const SharedOperand columns(keys);
@@ -312,7 +318,8 @@ class ExpandedKernel {
   }
 
   __device__ __forceinline__ static void rescale(Sums& sums, const float (&old_peaks)[2], const float (&peaks)[2]) {
-    if (!__any_sync(kAllLanes, old_peaks[0] != peaks[0] | old_peaks[1] != peaks[1])) [[likely]] return;
+    if (!__any_sync(kAllLanes, old_peaks[0] != peaks[0] | old_peaks[1] != peaks[1])) [[likely]]
+      return;
 #pragma unroll
     for (int i = 0; i < Sums::kRows; ++i) {
       const float decay = core::power_of_two(old_peaks[i] - peaks[i]);
@@ -382,7 +389,8 @@ class ExpandedKernel {
 };
 
 template <class Kernel>
-__global__ void __launch_bounds__(Kernel::kThreads, 1) expanded_attention(const __grid_constant__ ExpandedParams params) {
+__global__ void __launch_bounds__(Kernel::kThreads, 1)
+    expanded_attention(const __grid_constant__ ExpandedParams params) {
   extern __shared__ __align__(1024) std::byte shared[];
   reinterpret_cast<Kernel*>(shared)->run(params);
 }
@@ -394,17 +402,16 @@ void launch_expanded(const ExpandedParams& params, const core::Launch& launch) {
   const auto launch_with = [&]<int kWarpgroups, int kCluster>() {
     using Kernel = ExpandedKernel<Element, kWarpgroups, kCluster>;
     static_assert(sizeof(Kernel) <= 227 * 1024, "a Hopper block's shared memory");
-    const int cluster = params.lab & 4 ? 2 : kCluster;
-    const Grid grid{.blocks = dim3(core::ceil_div(schedule.blocks(), cluster) * cluster),
+    const Grid grid{.blocks = dim3(schedule.blocks()),
                     .threads = Kernel::kThreads,
                     .shared_bytes = sizeof(Kernel),
-                    .cluster = cluster,
+                    .cluster = kCluster,
                     .starts_early = true};
     allow_shared_memory<expanded_attention<Kernel>>(grid.shared_bytes, launch.device.index);
     gpu::launch(expanded_attention<Kernel>, grid, launch.stream, params);
   };
   if (schedule.block_rows == kExpandedBoxRows) return launch_with.template operator()<1, 1>();
-  if (schedule.team_blocks % 2 == 1 || params.lab & 2) return launch_with.template operator()<2, 1>();
+  if (schedule.team_blocks % 2 == 1) return launch_with.template operator()<2, 1>();
   launch_with.template operator()<2, 2>();
 }
 

@@ -18,7 +18,6 @@ struct ExpandedParams {
   CUtensorMap values;
   CUtensorMap value_rows;  // its box is one row
   core::ExpandedAttention attention;
-  int lab = 0;
 };
 
 // Each is compiled in a file of its own.

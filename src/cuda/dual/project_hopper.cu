@@ -8,7 +8,6 @@
 #include <cutlass/arch/barrier.h>
 
 #include <algorithm>
-#include <cstdlib>
 #include <cute/arch/copy_sm90_tma.hpp>
 
 #include "cuda/dual/steps.h"
@@ -115,8 +114,8 @@ class Projector {
     Stage stage{.phase = 1};  // a barrier that has never completed counts as having completed phase 1
     const auto copy = [&](const CUtensorMap& map, int4 at, bool is_read_once, Slab<kBox>& to) {
       cute::SM90_TMA_LOAD_4D::copy(&map, reinterpret_cast<std::uint64_t*>(&loaded_[stage.index]),
-                                   static_cast<std::uint64_t>(is_read_once ? EVICT_FIRST : EVICT_NORMAL), &to, at.x, at.y,
-                                   at.z, 0);
+                                   static_cast<std::uint64_t>(is_read_once ? EVICT_FIRST : EVICT_NORMAL), &to, at.x,
+                                   at.y, at.z, 0);
     };
 #pragma unroll 1
     for (int tile = blockIdx.x; tile < params.tiles; tile += gridDim.x) {
@@ -245,11 +244,13 @@ class Projector {
 #pragma unroll
       for (int i = 0; i < Sums::kRows; ++i) {
         parts.factors[j][i] = core::decay(state_of(projection.others, place, rows[i], first + j).peak, rows[i].peak);
-        const auto* values = reinterpret_cast<const Element*>(projection.others.values(rows[i].passage.to, place.head, first + j)) + place.first_output + first_column();
+        const std::byte* part = projection.others.values(rows[i].passage.to, place.head, first + j);
+        const auto* values = reinterpret_cast<const Element*>(part) + place.first_output + first_column();
 #pragma unroll
         for (int run = 0; run < kRuns; ++run) {
           parts.runs[j][i][run] = {};
-          if (parts.factors[j][i] > 0) parts.runs[j][i][run] = *reinterpret_cast<const uint2*>(values + run * kStepDepth);
+          if (parts.factors[j][i] > 0)
+            parts.runs[j][i][run] = *reinterpret_cast<const uint2*>(values + run * kStepDepth);
         }
       }
     }
@@ -334,11 +335,9 @@ bool project_heads_on_hopper(const core::Projection& projection, const core::Lau
   const bool is_by_output = weights.output_stride != core::size_of(projection.dtype);
   const std::int64_t row_stride = is_by_output ? weights.output_stride : weights.input_stride;
   const auto from = core::as_one_request(projection.from, route.q_len.quotient(route.tokens), route.q_len.value());
-  const char* lab_text = std::getenv("LAB_P");
-  const int lab = lab_text ? std::atoi(lab_text) : 0;
-  if (lab & (projection.others.own_lse.data ? 2 : 1)) return false;
   if (launch.device.compute_capability != 90 || route.expansion.held || projection.results.dtype != projection.dtype ||
-      weights.outputs % kBox != 0 || !from || !is_mappable(*from) || !is_mappable({nullptr, 0, row_stride, weights.head_stride})) {
+      weights.outputs % kBox != 0 || !from || !is_mappable(*from) ||
+      !is_mappable({nullptr, 0, row_stride, weights.head_stride})) {
     return false;
   }
 
@@ -349,19 +348,23 @@ bool project_heads_on_hopper(const core::Projection& projection, const core::Lau
     params.tiles = projection.heads * params.down.value() * params.across.value();
   };
   set_tiles(kBox);
-  const bool is_large = ((route.tokens > kBox && params.tiles > launch.device.processors) != bool(lab & 4)) && weights.outputs % (2 * kBox) == 0;
+  const bool is_large =
+      route.tokens > kBox && params.tiles > launch.device.processors && weights.outputs % (2 * kBox) == 0;
   if (is_large) set_tiles(2 * kBox);
   encode_map(params.tokens, from->data, weights.inputs,
              {{{route.tokens, from->token_stride, kBox}, {projection.heads, from->head_stride}, {}}});
   encode_map(params.weights, const_cast<std::byte*>(weights.data), is_by_output ? weights.inputs : weights.outputs,
-             {{{is_by_output ? weights.outputs : weights.inputs, row_stride, kBox}, {projection.heads, weights.head_stride}, {}}});
+             {{{is_by_output ? weights.outputs : weights.inputs, row_stride, kBox},
+               {projection.heads, weights.head_stride},
+               {}}});
   with_bool(projection.dtype == core::Dtype::kFloat16, [&](auto is_half) {
     with_bool(is_large, [&](auto large) {
       with_bool(is_by_output, [&](auto by_output) {
         with_bool(projection.others.own_lse.data != nullptr, [&](auto merges) {
           using Element = std::conditional_t<decltype(is_half)::value, __half, __nv_bfloat16>;
-          launch_instance<Projector<Element, decltype(large)::value ? 2 : 1, decltype(by_output)::value ? Major::K : Major::MN, decltype(merges)::value>>(
-              params, launch, may_start_early);
+          constexpr int kBoxes = decltype(large)::value ? 2 : 1;
+          constexpr Major kMajor = decltype(by_output)::value ? Major::K : Major::MN;
+          launch_instance<Projector<Element, kBoxes, kMajor, decltype(merges)::value>>(params, launch, may_start_early);
         });
       });
     });

@@ -8,6 +8,7 @@
 #include "cuda/checking.h"
 #include "cuda/device.h"
 #include "cuda/dual/forks.h"
+#include "cuda/tile/tensor_map.h"
 
 namespace latentia::gpu {
 namespace {
@@ -92,6 +93,16 @@ class GpuSteps final : public core::DualPathSteps {
     if (!should_check_values(launch.stream)) return false;
     copy_to_host(copy, faults, count * sizeof *faults, launch.stream);
     return true;
+  }
+
+  bool can_stream(const core::Rows& rows, const core::Device& device) const override {
+    return device.compute_capability == 90 && is_mappable(rows);
+  }
+
+  void stream(const core::ExpandedAttention& attention, const core::Launch& launch,
+              const std::function<void()>& launch_latent) const override {
+    const DeviceScope scope(launch.device.index);
+    attend_between(attention, launch, launch_latent);
   }
 
   void* fork(const core::Launch& launch) const override {

@@ -4,17 +4,14 @@
 #include <functional>
 
 #include "core/dual_path.h"
-#include "core/expanded_jobs.h"
 
 namespace latentia::gpu {
 
 const core::DualPathSteps& dual_path_steps();
 
-// Runs Hopper's kernel for expanded keys beside the MLA kernel that `launch_latent` puts on the same stream, straight after the keys' division.
-void attend_beside(const core::ExpandedAttention& attention, const core::Launch& launch,
-                   const std::function<void()>& launch_latent);
-
 // Their kernels. These expect the device to be current.
+void attend_between(const core::ExpandedAttention& attention, const core::Launch& launch,
+                    const std::function<void()>& launch_latent);
 void divide_keys(const core::KeyDivision& division, const core::Launch& launch);
 void join_rows(const core::RowJoin& join, const core::Launch& launch);
 void list_route_slots(const core::Route& route, std::int64_t* slots, const core::Launch& launch);

@@ -7,10 +7,6 @@
 #include "runtime/call.h"
 #include "runtime/dual/scratch.h"
 #include "runtime/errors.h"
-#ifdef LATENTIA_WITH_CUDA
-#include "cuda/dual/steps.h"
-#include <cstdlib>
-#endif
 
 namespace latentia::runtime {
 namespace {
@@ -71,8 +67,9 @@ void read_runs(auto& problem, const core::KeyRuns& runs) {
   problem.kv_lengths = {runs.ends};
 }
 
-// A GPU's copy engine takes no negative stride.
-bool is_mappable(const core::Rows& rows) { return std::min({rows.request_stride, rows.token_stride, rows.head_stride}) >= 0; }
+bool can_stream(const core::Rows& rows, const Target& target) {
+  return steps_of(target).can_stream(rows, target.launch.device);
+}
 
 // Models keep a query's rotary values after its others, and then nothing has to be copied.
 bool rope_adjoins(const core::MlaProblem& whole, const PathShape& shape) {
@@ -129,7 +126,7 @@ struct DividedCall::Steps {
                 .causal = whole.mask.causal,
                 .expanded = paths.shape.expanded > 0 ? paths.expanded.ranges : core::ExpandedRanges{},
                 .shared_prefix = paths.shape.shared_prefix,
-.has_shared_path = packs,
+                .has_shared_path = packs,
                 .chunks = chunks,
                 .follows_absorption = paths.weights.has_value(),
                 .own = memory.runs(whole.batch),
@@ -201,10 +198,10 @@ struct DividedCall::Steps {
     // Groups are packed requests, so each chunk of theirs needs its own copy of the queries.
     const bool is_packed = !shape.is_newest && (shape.groups > 1 || shape.is_streamed);
     const int size = size_of(shape.dtype);
-    const core::Rows joined = memory.rows(std::int64_t{expanded.cache.keys.width} * size,
-                                          is_packed && !shape.is_streamed ? most_chunks : 1);
+    const core::Rows joined =
+        memory.rows(std::int64_t{expanded.cache.keys.width} * size, is_packed && !shape.is_streamed ? most_chunks : 1);
     const auto is_readable = [&](const core::Rows& rows) {
-      return is_mappable(rows) && (shape.is_newest || as_one_request(rows, whole));
+      return (!shape.is_streamed || can_stream(rows, paths.target)) && (shape.is_newest || as_one_request(rows, whole));
     };
     expanded.q = whole.q_latent;
     core::Rows q_rope = whole.q_rope;
@@ -248,7 +245,8 @@ DividedCall::Steps DividedCall::steps_in(std::byte* workspace) const {
   const int chunk_limit = most_chunks(shape, paths_.target);
   if (paths_.weights) steps.set_projections(paths_, *paths_.weights, memory);
   if (shape.expanded > 0 || shape.shared_prefix > 0) {
-    steps.set_division(paths_, shares_.packs_prefix, shape.is_streamed ? 1 : shares_.chunks, chunk_limit * shape.groups, memory);
+    steps.set_division(paths_, shares_.packs_prefix, shape.is_streamed ? 1 : shares_.chunks, chunk_limit * shape.groups,
+                       memory);
   }
   if (shape.shared_prefix > 0) steps.set_shared(paths_, shares_.packs_prefix, memory);
   if (shape.expanded > 0) steps.set_expanded(paths_, shares_, chunk_limit, memory);
@@ -263,8 +261,8 @@ DividedCall::DividedCall(const Paths& paths, const DLTensor* workspace, const Te
   const bool has_work = has_rows(paths_.whole);
   if (!has_work) shape.expanded = shape.shared_prefix = 0;
   const core::KvCache& cache = paths_.expanded.cache;
-  shape.is_streamed = shape.expanded > 0 && suits_streaming(shape, paths_.target) && is_mappable(cache.keys.rows) &&
-                      is_mappable(cache.values.rows);
+  shape.is_streamed = shape.expanded > 0 && suits_streaming(shape, paths_.target) &&
+                      can_stream(cache.keys.rows, paths_.target) && can_stream(cache.values.rows, paths_.target);
   shape.must_pack = paths_.kernel || paths_.target.launch.splits > 0 || paths_.target.backend == &cpu_backend();
   const auto latent_kernel = [&](const core::MlaProblem& problem, int keys, const Plan* plan, const Target& target) {
     const core::MlaKernel* kernel = choose(paths_.kernel, plan, with_keys(problem, keys), target).kernel;
@@ -289,7 +287,6 @@ DividedCall::DividedCall(const Paths& paths, const DLTensor* workspace, const Te
   std::size_t bytes = steps.bytes + with_room_to_align(own_kernel_->workspace_bytes(steps.own, device));
   if (shape.shared_prefix > 0) {
     shared_kernel_ = latent_kernel(steps.shared, shape.shared_keys(), nullptr, shared_target_);
-    if (const char* lab = std::getenv("LAB_K"); lab && std::atoi(lab) & 16) shared_kernel_ = &named_kernel("sm90_rows64_paired", "lab", steps.shared, shared_target_);
     bytes += with_room_to_align(shared_kernel_->workspace_bytes(steps.shared, device));
   }
   if (shape.expanded > 0 && !shape.is_streamed) {
@@ -333,8 +330,7 @@ void DividedCall::run_in(std::byte* workspace) const {
   // The first path stays on the caller's stream, where it starts early, and so takes its multiprocessors first.
   core::Launch shared = shared_target_.launch;
   core::Launch rest = rest_target_.launch;
-  const char* lab = std::getenv("LAB_K");
-  const bool forks = this->forks() || (lab && std::atoi(lab) & 8);
+  const bool forks = this->forks();
   if (forks) rest.stream = device.fork(all);
   try {
     if (expanded_kernel_ != nullptr) {
@@ -345,10 +341,7 @@ void DividedCall::run_in(std::byte* workspace) const {
     }
     if (packs) attend(*shared_kernel_, steps.shared, shared);
     const auto attend_own = [&] { attend(*own_kernel_, steps.own, rest); };
-#ifdef LATENTIA_WITH_CUDA
-    if (paths_.shape.is_streamed) gpu::attend_beside(steps.streamed, all, attend_own);
-#endif
-    if (!paths_.shape.is_streamed) attend_own();
+    paths_.shape.is_streamed ? device.stream(steps.streamed, all, attend_own) : attend_own();
   } catch (...) {
     if (forks) device.rejoin(all);  // the workspace is released in the order of the caller's stream
     throw;

@@ -2,8 +2,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <cstdio>
-#include <cstdlib>
 #include <string>
 
 #include "cpu/dual_path.h"
@@ -40,16 +38,14 @@ bool is_gpu(const Target& target) { return target.backend != &cpu_backend(); }
 
 bool is_hopper(const Target& target) { return target.launch.device.compute_capability == 90; }
 
-// Only Hopper's own kernels put one block on a multiprocessor, and none of those reads a dense packed cache.
-bool keeps_to_shares(const PathShape& shape, const Target& target) {
-  return is_hopper(target) && (shape.format == core::Format::kPlain || core::is_uniform(shape.format));
-}
-
 // The kernels' own estimates, on a share of the device, and the memory that all shares draw on.
 class PathCosts {
  public:
   PathCosts(const PathShape& shape, bool packs, const Target& target)
-      : shape_(shape), packs_(packs), target_(target), bytes_per_us_(steps_of(target).bytes_per_us(target.launch.device)) {}
+      : shape_(shape),
+        packs_(packs),
+        target_(target),
+        bytes_per_us_(steps_of(target).bytes_per_us(target.launch.device)) {}
 
   // Of the expanded path as `attention`.
   float attention_us(int processors, int chunks) const {
@@ -67,10 +63,12 @@ class PathCosts {
   float streamed_us(const core::StreamSchedule& streams) const {
     const float streams_each = static_cast<float>(streams.team_steps) / static_cast<float>(streams.stream_steps);
     const float jobs = streams.team_steps % streams.stream_steps == 0 || streams.stream_steps % streams.team_steps == 0
-                           ? std::ceil(streams_each) : std::ceil(streams_each) + 1;
+                           ? std::ceil(streams_each)
+                           : std::ceil(streams_each) + 1;
     const auto passes = static_cast<float>(ceil_div(group_tokens(shape_), streams.team_blocks * streams.block_rows));
     const float tiles = streams_each * static_cast<float>(stream_tiles(shape_));
-    const float block_us = passes * (tiles * (streams.block_rows == kTileRows ? kFewRowsTileUs : kTileUs) + jobs * kJobUs);
+    const float block_us =
+        passes * (tiles * (streams.block_rows == kTileRows ? kFewRowsTileUs : kTileUs) + jobs * kJobUs);
     return std::max(block_us, passes * expanded_bytes() / bytes_per_us_);
   }
 
@@ -128,6 +126,7 @@ class PathCosts {
   core::MlaProblem latent_problem(int batch, int max_q_len, int keys) const {
     core::MlaProblem problem;
     problem.q_dtype = problem.cache.dtype = problem.results.dtype = shape_.dtype;
+    problem.cache.format = shape_.format;
     problem.cache.latent.width = shape_.latent_dim;
     problem.cache.rope.width = shape_.rope_dim;
     problem.batch = batch;
@@ -147,19 +146,16 @@ class PathCosts {
 class ShareSearch {
  public:
   ShareSearch(const PathShape& shape, const Target& target) : shape_(shape), target_(target) {
-    if (const char* lab = std::getenv("LAB")) std::sscanf(lab, "%d,%d,%d", &lab_first_, &lab_alike_, &lab_packs_);
     for (const bool packs : {false, true}) {
       if (packs ? shape.shared_prefix == 0 : shape.shared_prefix > 0 && shape.must_pack) continue;
-      if (lab_packs_ >= 0 && shape.shared_prefix > 0 && packs != (lab_packs_ == 1)) continue;
       const PathCosts costs(shape, packs, target);
-      // lt.mla has no hint of the context, and a wrong share costs far more than a right one gains.
-      const bool may_share = keeps_to_shares(shape, target) && shape.key_dim > 0 && (shape.expanded > 0 || packs);
-      if (lab_first_ <= 0 || !may_share) try_share(costs, {.packs_prefix = packs});
+      // Only Hopper's kernels keep to a share. lt.mla has no hint of the context, without which a share is a guess.
+      const bool may_share = is_hopper(target) && shape.key_dim > 0 && (shape.expanded > 0 || packs);
+      try_share(costs, {.packs_prefix = packs});
       for (int first = kLeastShare; may_share && first <= all_ - kLeastShare; first += 2) {
-        if (lab_first_ < 0 || lab_first_ == first) try_share(costs, {.first_processors = first, .packs_prefix = packs});
+        try_share(costs, {.first_processors = first, .packs_prefix = packs});
       }
     }
-    if (std::getenv("LAB_SAY")) std::printf("S first %d packs %d parts %d teams %d est %.1f\n", best_.first_processors, best_.packs_prefix, best_.chunks, best_.streams.teams, best_.estimated_us), std::fflush(stdout);
   }
 
   const Shares& best() const { return best_; }
@@ -180,8 +176,8 @@ class ShareSearch {
     const int most_parts = most_chunks(shape_, target_);
     if (shape_.is_streamed) {
       for (const bool cuts_alike : {true, false}) {
-        if (lab_alike_ >= 0 && cuts_alike != (lab_alike_ == 1)) continue;
-        shares.streams = core::StreamSchedule::of({shape_.groups * shape_.heads, stream_tiles(shape_), group_tokens(shape_)}, first, most_parts, cuts_alike);
+        shares.streams = core::StreamSchedule::of(
+            {shape_.groups * shape_.heads, stream_tiles(shape_), group_tokens(shape_)}, first, most_parts, cuts_alike);
         shares.chunks = shares.streams.parts;
         consider(costs.streamed_us(shares.streams), own_us, costs.shared_us(all_));
       }
@@ -197,7 +193,6 @@ class ShareSearch {
   const Target& target_;
   int all_ = target_.launch.device.processors;
   Shares best_;
-  int lab_first_ = -1, lab_alike_ = -1, lab_packs_ = -1;
 };
 
 }  // namespace
@@ -228,7 +223,7 @@ Shares best_shares(const PathShape& shape, const Target& target) {
     int device = 0;
     Shares shares;
   } last;
-  if (std::getenv("LAB") || last.backend != target.backend || last.device != target.launch.device.index || last.shape != shape) {
+  if (last.backend != target.backend || last.device != target.launch.device.index || last.shape != shape) {
     last = {shape, target.backend, target.launch.device.index, ShareSearch(shape, target).best()};
   }
   return last.shares;

@@ -29,7 +29,7 @@ struct PathShape {
   bool is_newest = false;
   bool is_streamed = false;  // see suits_streaming
   int groups = 1;
-  int shared_prefix = 0;  // 0, or more than `expanded`
+  int shared_prefix = 0;   // 0, or more than `expanded`
   bool must_pack = false;  // see Shares::packs_prefix
 
   bool operator==(const PathShape&) const = default;
