@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <functional>
 #include <optional>
+#include <vector>
 
 #include "core/arrays.h"
 #include "core/divisor.h"
@@ -205,8 +206,8 @@ class DualPathSteps {
   virtual void project(const Projection& projection, const Launch& launch, bool follows_wait) const = 0;
   virtual void merge(const PartMerge& merge, const Launch& launch, bool follows_wait) const = 0;
 
-  // Copies faults to the host if the back end checks values, and returns whether it did.
-  virtual bool read_faults(const DivisionFault* faults, int count, DivisionFault* copy, const Launch& launch) const = 0;
+  // Each group's, or none if the back end does not check values.
+  virtual std::vector<DivisionFault> read_faults(const KeyDivision& division, const Launch& launch) const = 0;
 
   // Whether the device has a kernel for expanded keys, and that can read such rows.
   virtual bool can_stream(const Rows& /*rows*/, const Device& /*device*/) const { return false; }

@@ -206,10 +206,9 @@ class CpuSteps final : public core::DualPathSteps {
     });
   }
 
-  bool read_faults(const core::DivisionFault* faults, int count, core::DivisionFault* copy,
-                   const core::Launch& /*launch*/) const override {
-    std::copy_n(faults, count, copy);
-    return true;
+  std::vector<core::DivisionFault> read_faults(const core::KeyDivision& division,
+                                               const core::Launch& /*launch*/) const override {
+    return {division.faults, division.faults + division.expanded.groups};
   }
 
   void* fork(const core::Launch& launch) const override { return launch.stream; }

@@ -3,6 +3,8 @@
 #include <cuda_runtime_api.h>
 
 #include <list>
+#include <memory>
+#include <vector>
 
 #include "cuda/check.h"
 #include "cuda/checking.h"
@@ -17,14 +19,12 @@ namespace {
 class SideStream {
  public:
   SideStream(int device, void* main) : device_(device), main_(static_cast<cudaStream_t>(main)) {
-    check(cudaStreamCreateWithFlags(&side_, cudaStreamNonBlocking), "creating a stream");
-    check(cudaEventCreateWithFlags(&event_, cudaEventDisableTiming), "creating an event");
-  }
-  SideStream(const SideStream&) = delete;
-  SideStream& operator=(const SideStream&) = delete;
-  ~SideStream() {
-    cudaEventDestroy(event_);
-    cudaStreamDestroy(side_);
+    cudaStream_t side = nullptr;
+    check(cudaStreamCreateWithFlags(&side, cudaStreamNonBlocking), "creating a stream");
+    side_.reset(side);
+    cudaEvent_t event = nullptr;
+    check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "creating an event");
+    event_.reset(event);
   }
 
   static SideStream& of(const core::Launch& launch) {
@@ -38,26 +38,26 @@ class SideStream {
   }
 
   void* fork() const {
-    order(main_, side_);
+    order(main_, side_.get());
     is_forked = true;
-    return side_;
+    return side_.get();
   }
 
   void rejoin() const {
     is_forked = false;
-    order(side_, main_);
+    order(side_.get(), main_);
   }
 
  private:
   void order(cudaStream_t first, cudaStream_t second) const {
-    check(cudaEventRecord(event_, first), "recording an event");
-    check(cudaStreamWaitEvent(second, event_, 0), "ordering two streams");
+    check(cudaEventRecord(event_.get(), first), "recording an event");
+    check(cudaStreamWaitEvent(second, event_.get(), 0), "ordering two streams");
   }
 
   int device_;
   cudaStream_t main_;
-  cudaStream_t side_ = nullptr;
-  cudaEvent_t event_ = nullptr;
+  std::unique_ptr<CUstream_st, decltype(&cudaStreamDestroy)> side_{nullptr, cudaStreamDestroy};
+  std::unique_ptr<CUevent_st, decltype(&cudaEventDestroy)> event_{nullptr, cudaEventDestroy};
 };
 
 class GpuSteps final : public core::DualPathSteps {
@@ -87,12 +87,13 @@ class GpuSteps final : public core::DualPathSteps {
     merge_part(merge, launch, !follows_wait);
   }
 
-  bool read_faults(const core::DivisionFault* faults, int count, core::DivisionFault* copy,
-                   const core::Launch& launch) const override {
+  std::vector<core::DivisionFault> read_faults(const core::KeyDivision& division,
+                                               const core::Launch& launch) const override {
     const DeviceScope scope(launch.device.index);
-    if (!should_check_values(launch.stream)) return false;
-    copy_to_host(copy, faults, count * sizeof *faults, launch.stream);
-    return true;
+    if (!should_check_values(launch.stream)) return {};
+    std::vector<core::DivisionFault> faults(division.expanded.groups);
+    copy_to_host(faults.data(), division.faults, faults.size() * sizeof(core::DivisionFault), launch.stream);
+    return faults;
   }
 
   bool can_stream(const core::Rows& rows, const core::Device& device) const override {

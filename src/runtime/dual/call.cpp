@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cstdint>
-#include <vector>
 
 #include "runtime/call.h"
 #include "runtime/dual/scratch.h"
@@ -321,10 +320,7 @@ void DividedCall::run_in(std::byte* workspace) const {
   if (paths_.weights) device.project(steps.absorption, all, /*follows_wait=*/false);
   if (steps.divides) {
     device.divide(steps.division, all);
-    std::vector<core::DivisionFault> faults(steps.division.expanded.groups);
-    if (device.read_faults(steps.division.faults, steps.division.expanded.groups, faults.data(), all)) {
-      for (const core::DivisionFault& fault : faults) raise(fault, paths_);
-    }
+    for (const core::DivisionFault& fault : device.read_faults(steps.division, all)) raise(fault, paths_);
   }
 
   // The first path stays on the caller's stream, where it starts early, and so takes its multiprocessors first.
