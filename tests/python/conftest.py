@@ -119,6 +119,17 @@ def pytest_runtest_setup(item):
         pytest.skip("it must run alone: pytest -m whole_gpu")
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    """Turing has no bf16, which most cases use."""
+    try:
+        return (yield)
+    except NotImplementedError as error:
+        if item.get_closest_marker("gpu") and GPU.compute_capability < 80 and "bfloat16" in str(error):
+            pytest.skip("this GPU has no bf16")
+        raise
+
+
 # Coming last lets pytest-xdist send the report first.
 @pytest.hookimpl(trylast=True)
 def pytest_runtest_logreport(report):
