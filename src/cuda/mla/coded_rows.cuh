@@ -158,6 +158,8 @@ struct CodedRows {
           const uint4& run = runs[step / kRunSteps];
           const bool is_low = step % kRunSteps < kWordSteps;
           operands[i] = Codes::keys(is_low ? run.x : run.z, is_low ? run.y : run.w, step % kWordSteps);
+          // The compiler would otherwise finish it after the warpgroup's arrival, and ptxas then splits the batch.
+          asm volatile("" : "+r"(operands[i].x), "+r"(operands[i].y), "+r"(operands[i].z), "+r"(operands[i].w));
         }
         read_batch(first + kBatchSteps);
         cute::warpgroup_arrive();

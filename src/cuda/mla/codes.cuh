@@ -6,8 +6,8 @@
 #pragma once
 
 #include "core/integer_codes.h"
-#include "cuda/tile/bits.cuh"
 #include "cuda/tile/fp8_decode.cuh"
+#include "cuda/tile/integer_decode.cuh"
 #include "cuda/tile/key_tile.cuh"
 
 namespace latentia::gpu {
@@ -56,15 +56,11 @@ struct IntegerCodes {
   // A word of int4 codes serves two steps.
   __device__ __forceinline__ static uint4 keys(std::uint32_t first, std::uint32_t second, int step) {
     const auto pair = [&](std::uint32_t word, int side) {
-      const int bytes = side == 0 ? 0x5150 : 0x5352;
       if constexpr (kBits == 4) {
         const std::uint32_t nibbles = word >> core::int4_shift(4 * step);
         return kIsFp16 ? word_of(fp16_of_nibbles(nibbles, side, kCentre)) : nibbles & nibble_mask(side);
-      } else if constexpr (kIsFp16) {
-        return word_of(pair_of<__half2>(__byte_perm(word, kUnits, bytes)) -
-                       pair_of<__half2>(kUnits + kCentre * 0x10001U));
       } else {
-        return __byte_perm(word, 0, bytes);
+        return kIsFp16 ? word_of(fp16_of_bytes(word, side, kCentre)) : spread_bytes(word, side);
       }
     };
     return {pair(first, 0), pair(second, 0), pair(first, 1), pair(second, 1)};
@@ -88,7 +84,7 @@ struct IntegerCodes {
         const Pair scales = pair_of<Pair>(__byte_perm(pairs[key], pairs[key + 1], 0x5410));
         const Pair zeros = pair_of<Pair>(__byte_perm(pairs[key], pairs[key + 1], 0x7632));
         if constexpr (kIsFp16) {
-          return word_of(__hfma2(fp16_of_nibbles(nibbles, block % 2, 0), scales, zeros));
+          return word_of(__hfma2(fp16_of_nibbles(nibbles, block % 2), scales, zeros));
         } else {
           const Pair gain = __float2bfloat162_rn(0x1p133 / kValueShortfall / (block % 2 == 0 ? 1 : 16));
           const Pair codes = pair_of<Pair>(nibbles & nibble_mask(block % 2)) * gain;
@@ -102,17 +98,6 @@ struct IntegerCodes {
  private:
   using Pair = std::conditional_t<kIsFp16, __half2, __nv_bfloat162>;
   static constexpr int kCentre = 1 << (kBits - 1);
-  static constexpr std::uint32_t kUnits = 0x64006400;  // fp16 numbers whose last bit is worth 1
-
-  // Of the low or the high nibble in the first byte of each half.
-  __device__ __forceinline__ static constexpr std::uint32_t nibble_mask(int side) { return 0x000f000fU << 4 * side; }
-
-  __device__ __forceinline__ static __half2 fp16_of_nibbles(std::uint32_t word, int side, int origin) {
-    const float step = side == 0 ? 1 : 0x1p-4F;
-    const std::uint32_t raised =
-        side == 0 ? mask_and_flip<nibble_mask(0), kUnits>(word) : mask_and_flip<nibble_mask(1), kUnits>(word);
-    return __hfma2(pair_of<__half2>(raised), __float2half2_rn(step), __float2half2_rn(-1024 * step - origin));
-  }
 
   // For codes that are counted from `origin`.
   __device__ __forceinline__ static core::Affine affine(std::uint32_t pair, int origin) {
