@@ -90,10 +90,10 @@ def test_constant_and_zero_rows_are_exact(target, storage):
     assert (out == 2).all()
 
 
-@each([INT8.but("_fp16", dtype=FP16), INT4, FP8_656, FP8.but("_tensor", scale="tensor")])
+@each([INT8.but("_fp16", dtype=FP16), INT4, *FORMATS[3:], FP8.but("_tensor", scale="tensor")])
 def test_large_rotary_values_beside_small_latent_ones(target, storage):
     case = random_quantised(storage, (130,), 16)
-    sizes = np.repeat([0.01, 300], [512, 64])
+    sizes = np.repeat([0.01, 300], storage.widths)
     keys, queries = (
         [(rows * gains).astype(storage.dtype)]
         for rows, gains in [(case.keys[0], sizes), (case.q[0], np.minimum(1 / sizes, 1))]
