@@ -35,7 +35,9 @@ target_compile_options(latentia_internal INTERFACE
   "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers;$<$<BOOL:${LATENTIA_WERROR}>:-Werror>>")
 if(LATENTIA_SANITIZE)
   set(sanitizers -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all)
-  target_compile_options(latentia_internal INTERFACE "$<$<COMPILE_LANGUAGE:CXX>:${sanitizers};-O1;-g1>")
+  # With these checks GCC warns falsely within <regex>.
+  target_compile_options(latentia_internal INTERFACE
+    "$<$<COMPILE_LANGUAGE:CXX>:${sanitizers};-O1;-g1;-Wno-maybe-uninitialized>")
   target_link_options(latentia_internal INTERFACE ${sanitizers})
 endif()
 

@@ -16,7 +16,7 @@ CTEST := ctest --parallel $(JOBS) --output-on-failure --no-tests=error --test-di
 # Workers share the cores and any GPU, so their idle threads must not spin.
 PYTEST := OMP_WAIT_POLICY=passive pytest --numprocesses $(JOBS) --maxprocesses 4 --dist loadfile
 SANITIZED := $(BUILD)/sanitize
-SANITIZED_TESTS := sanitizer or random or bad_values or limits
+SANITIZED_TESTS := $(wildcard $(addprefix tests/python/test_,*sanitizer.py *bad_values.py limits.py random_calls.py))
 PREFIX_FOR_EXAMPLE := $(abspath $(BUILD))/prefix
 
 LIST_SOURCES := find include src tests examples -name '*.h' -o -name '*.cpp' -o -name '*.cuh' -o -name '*.cu'
@@ -62,7 +62,7 @@ sanitize: build
 	cmake --install $(SANITIZED) --component python --prefix $(SANITIZED)/site
 	export PYTHONPATH=$(abspath $(SANITIZED))/site:$$(python -c 'import site; print(*site.getsitepackages(), sep=":")'); \
 	  export LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) libstdc++.so.6" ASAN_OPTIONS=detect_leaks=0; \
-	  python -S -m pytest --capture=sys -m 'not (gpu or gigabytes)' -k 'not torch and ($(SANITIZED_TESTS))'
+	  python -S -m pytest --capture=sys -m 'not (gpu or gigabytes)' -k 'not torch' $(SANITIZED_TESTS)
 
 lint: $(VENV)/.lint-tools
 	$(LIST_SOURCES) | xargs clang-format --dry-run --Werror

@@ -5,7 +5,7 @@ import pytest
 from calls import DELAY_CYCLES
 from gpu import capture
 from memory import assert_same_bits
-from operators import OPERATORS, READERS, append, append_kv, expected_of, inputs_of, mla, on_host, torch
+from operators import OPERATORS, READERS, append, append_kv, dual_path_mla, expected_of, inputs_of, mla, on_host, torch
 
 
 @OPERATORS
@@ -55,8 +55,9 @@ def test_call_follows_slow_work_on_the_current_stream(operator, how, gpu_memory)
     assert_same_bits(on_host(map(torch.from_dlpack, results)), expected)
 
 
-@pytest.mark.parametrize("operator", READERS)
+@pytest.mark.parametrize("operator", [operator for operator in READERS if operator is not dual_path_mla])
 def test_jax_arrays_on_a_gpu(operator, gpu_memory):
+    """An expanded cache is written, which a JAX array cannot be."""
     jax = pytest.importorskip("jax")
     if jax.default_backend() != "gpu":
         pytest.skip("this JAX has no GPU back end")
