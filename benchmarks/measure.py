@@ -1,6 +1,6 @@
 """Repeats the H100 runs in one process: `python -m benchmarks.measure [FILE ...]`. Build all four sink modes first.
 
-The reference would take longer than the timing, so test_benchmark_pages.py checks these cases, which it can do in
+The reference would take longer than the timing, so test_benchmark_cases.py checks these cases, which it can do in
 parallel.
 """
 
@@ -33,7 +33,11 @@ COMMANDS = {
         "--no-peers --batch-invariant --group dense_small dense_large sparse_few_heads sparse_many_heads gqa_decode"
     ],
     "h100_drawn": ["--draw 200 --quick"],
-    "h100_q8": ["--foreign-kernel --group q8_decode q8_prefill q8_more", "--no-peers --no-variants --group q8_experts"],
+    "h100_q8": [
+        "--foreign-kernel --host-time --group q8_decode",
+        "--foreign-kernel --group q8_prefill q8_more",
+        "--no-peers --no-variants --group q8_experts",
+    ],
 }
 
 

@@ -1,25 +1,18 @@
-"""The cases that the docs measure, and the program that turns their results into tables and a chart."""
+"""The program that turns the benchmark's output into the docs' tables and chart."""
 
-import argparse
 import dataclasses
 import json
-import shlex
 from xml.etree import ElementTree
 
 import pytest
-from conftest import GPU
 
 from benchmarks.__main__ import DOCS
 from benchmarks.chart import LOSS, draw_chart
-from benchmarks.measure import COMMANDS, MORE_CASES
+from benchmarks.measure import MORE_CASES
 from benchmarks.runs import Runs
 from benchmarks.tables import with_tables
 from latentia.bench.cases import CPU_CASES, GPU_CASES, RECORDED_DEVICE, Result, parse_case, read_cases
-from latentia.bench.labels import label
-from latentia.bench.machines import QUICK
-from latentia.bench.runner import Options, run_case, with_best_peer
-from latentia.cli import bench
-from latentia.cli.timing import choose_cases, open_machine
+from latentia.bench.runner import with_best_peer
 
 MLA = {"group": "dense_small", "op": "mla_decode", "heads": 16, "kv_len": 64}
 Q8 = {"group": "q8_decode", "op": "q8_matmul", "rows": 64, "cols": 64, "tokens": 1}
@@ -113,29 +106,3 @@ def test_the_page_is_up_to_date():
 def test_every_listed_case_has_a_result(cases, machine):
     measured = {(case.group, case.shape) for case, _ in getattr(Runs.read(), machine)}
     assert [case.line for case in read_cases(cases) if (case.group, case.shape) not in measured] == []
-
-
-def measured_calls():
-    parser = argparse.ArgumentParser()
-    bench.configure(parser)
-    for file, commands in COMMANDS.items():
-        for given in (parser.parse_args(shlex.split(options)) for options in commands):
-            options = Options(kernel=given.kernel, batch_invariant=given.batch_invariant, variants=True)
-            for case in [] if given.draw else choose_cases(given.cases, given.group, "cuda"):
-                name = " ".join(filter(None, [file, case.group, label(case), given.kernel]))
-                yield pytest.param(case, options, id=name.replace(" ", "_"))
-
-
-def test_the_commands_cover_every_listed_case():
-    covered = {(call.values[0].group, call.values[0].shape) for call in measured_calls()}
-    assert covered == {(case.group, case.shape) for path in (GPU_CASES, MORE_CASES) for case in read_cases(path)}
-
-
-@pytest.mark.gigabytes
-@pytest.mark.usefixtures("gpu_memory")
-@pytest.mark.parametrize(("case", "options"), list(measured_calls()))
-def test_each_measured_case_is_right_alone_and_in_its_graph(case, options):
-    result = run_case(case, open_machine(GPU, QUICK), [], options)
-    if result.skipped:
-        pytest.skip(result.skipped)
-    assert result.error is None

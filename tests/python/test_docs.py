@@ -129,6 +129,8 @@ def alone(monkeypatch, tmp_path):
 @pytest.mark.parametrize(("page", "code"), [block for block in blocks("python") if not is_signature(block)])
 @on_each_device
 def test_python_runs_and_gives_finite_results(page, code, device):
+    if device != "cpu" and '"gloo"' in code:
+        pytest.skip("this example is for the CPU")
     if page == "transformers":
         code = code.replace(" cache=", f" {pytest.importorskip('tiny_models').CACHE}=")
     with torch.device(device):
