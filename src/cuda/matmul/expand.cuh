@@ -14,32 +14,24 @@ namespace latentia::gpu {
 template <class Element>
 using Pair = std::conditional_t<std::is_same_v<Element, __half>, __half2, __nv_bfloat162>;
 
-template <class To, class From>
-__device__ __forceinline__ To same_bits(From from) {
-  static_assert(sizeof(To) == sizeof(From));
-  return reinterpret_cast<const To&>(from);
-}
-
 // Bytes 0 and 2 of a word, exactly.
 template <class Element>
 __device__ __forceinline__ Pair<Element> code_pair(std::uint32_t word) {
   using Result = Pair<Element>;
   if constexpr (std::is_same_v<Element, __half>) {
     // 1024 + (code + 128), less 1152.
-    return __hsub2(same_bits<Result>(mask_and_flip<0x00ff00ff, 0x64806480>(word)), same_bits<Result>(0x64806480U));
+    return __hsub2(pair_of<Result>(mask_and_flip<0x00ff00ff, 0x64806480>(word)), pair_of<Result>(0x64806480U));
   } else {
     // bf16 has room for only 7 bits. 128 + those, less 128, or less 256 if the sign bit is set.
-    return __hsub2(same_bits<Result>(mask_and_flip<0x007f007f, 0x43004300>(word)),
-                   same_bits<Result>(mask_and_flip<0x00800080, 0x43004300>(word)));
+    return __hsub2(pair_of<Result>(mask_and_flip<0x007f007f, 0x43004300>(word)),
+                   pair_of<Result>(mask_and_flip<0x00800080, 0x43004300>(word)));
   }
 }
 
 // The operand for 16 columns, from a lane's words of its upper and its lower row. `finish(pair, row)` may scale a pair.
 template <class Element>
 __device__ __forceinline__ uint4 expand_codes(std::uint32_t upper, std::uint32_t lower, auto finish) {
-  const auto pair = [&](std::uint32_t word, int row) {
-    return same_bits<std::uint32_t>(finish(code_pair<Element>(word), row));
-  };
+  const auto pair = [&](std::uint32_t word, int row) { return word_of(finish(code_pair<Element>(word), row)); };
   return {pair(upper, 0), pair(lower, 1), pair(upper >> 8, 0), pair(lower >> 8, 1)};
 }
 
@@ -59,7 +51,7 @@ class BlockScales {
       const float2 scales = __half22float2(scales_);
       const auto pair = [](std::uint32_t word, int byte, float scale) {
         const auto both = __floats2bfloat162_rn(product(word, byte, scale), product(word, byte + 2, scale));
-        return same_bits<std::uint32_t>(both);
+        return word_of(both);
       };
       return {pair(upper, 0, scales.x), pair(lower, 0, scales.y), pair(upper, 1, scales.x), pair(lower, 1, scales.y)};
     }

@@ -1,4 +1,4 @@
-// Bit operations that the compiler does not find by itself.
+// The bits of a 32-bit word, and of the pair of 16-bit numbers that it may hold.
 #pragma once
 
 #include <cuda_runtime.h>
@@ -7,7 +7,21 @@
 
 namespace latentia::gpu {
 
-// (word & kMask) ^ kFlip in one instruction.
+template <class Pair>
+__device__ __forceinline__ Pair pair_of(std::uint32_t word) {
+  return reinterpret_cast<const Pair&>(word);
+}
+
+template <class Pair>
+__device__ __forceinline__ std::uint32_t word_of(Pair pair) {
+  return reinterpret_cast<const std::uint32_t&>(pair);
+}
+
+__device__ __forceinline__ float2 floats_of_bf16(std::uint32_t pair) {
+  return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000U)};
+}
+
+// (word & kMask) ^ kFlip in one instruction, which the compiler does not find by itself.
 template <std::uint32_t kMask, std::uint32_t kFlip>
 __device__ __forceinline__ std::uint32_t mask_and_flip(std::uint32_t word) {
   asm("lop3.b32 %0, %0, %1, %2, 0x6a;" : "+r"(word) : "n"(kMask), "n"(kFlip));

@@ -7,23 +7,10 @@
 
 #include <cstdint>
 
+#include "cuda/tile/bits.cuh"
 #include "cuda/tile/elements.cuh"
 
 namespace latentia::gpu {
-
-template <class Pair>
-__device__ __forceinline__ Pair pair_of(std::uint32_t word) {
-  return reinterpret_cast<const Pair&>(word);
-}
-
-template <class Pair>
-__device__ __forceinline__ std::uint32_t word_of(Pair pair) {
-  return reinterpret_cast<const std::uint32_t&>(pair);
-}
-
-__device__ __forceinline__ float2 floats_of_bf16(std::uint32_t pair) {
-  return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000U)};
-}
 
 // Half kHalf of a word of codes, exactly. This is the only conversion that the hardware has.
 template <int kHalf>

@@ -6,7 +6,7 @@
 #include <cstdint>
 
 #include "cuda/tile/bits.cuh"
-#include "cuda/tile/fp8_decode.cuh"
+#include "cuda/tile/elements.cuh"
 
 namespace latentia::gpu {
 

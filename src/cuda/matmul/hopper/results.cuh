@@ -61,7 +61,7 @@ class RowPair {
     const float2 values{fmaf(upper, column.factor, bias.x), fmaf(lower, column.factor, bias.y)};
     Both both;
     if constexpr (sizeof(Out) == 2) {
-      both = same_bits<Both>(pack_pair<Out>(values.x, values.y));
+      both = pair_of<Both>(pack_pair<Out>(values.x, values.y));
     } else {
       both = {values.x, values.y};
     }

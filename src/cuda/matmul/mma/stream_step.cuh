@@ -89,7 +89,7 @@ class StreamStep {
 #pragma unroll
       for (int panel = 0; panel < kPanels; ++panel) {
         const unsigned scales = kIsFolded ? scales_ : __shfl_sync(kAllLanes, scales_, panel * kBlocks + block, 4);
-        const typename Operand::Weights weights(codes_[block][panel], same_bits<__half2>(scales));
+        const typename Operand::Weights weights(codes_[block][panel], pair_of<__half2>(scales));
 #pragma unroll
         for (int group = 0; group < kGroups; ++group) {
           Sums added = sums[panel][group];
