@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.25)
-project(latentia VERSION 0.3.0 LANGUAGES CXX)
+project(latentia VERSION 0.4.0 LANGUAGES CXX)
 
 set(LATENTIA_CUDA AUTO CACHE STRING "Build the GPU kernels: ON, OFF, or AUTO for when nvcc is found")
 set(LATENTIA_SINK_MODES "none,both" CACHE STRING "Sink modes of the GPU's attention kernels: none, tokens, logits, both")
