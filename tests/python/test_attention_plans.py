@@ -89,7 +89,8 @@ def test_workspace_does_not_grow_with_the_context(target, batch, tokens):
     def workspace_bytes(length):
         table, lengths = np.zeros((batch, length // 256), np.int32), np.full(batch, length, np.int32)
         paging = {"page_table": memory.put(table), "kv_lengths": memory.put(lengths)}
-        return lt.plan_attention(q, pool, pool, causal=True, kernel=target.kernel, **paging).workspace_bytes
+        mask = {"causal": True, "window": 128 if "sliding" in (target.kernel or "") else None}
+        return lt.plan_attention(q, pool, pool, kernel=target.kernel, **mask, **paging).workspace_bytes
 
     assert workspace_bytes(2**22) == workspace_bytes(2**18) < 128e6
 

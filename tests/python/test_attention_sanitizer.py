@@ -57,9 +57,9 @@ def test_rings_of_jobs_wrap_round(target, changes):
 
 
 def test_ring_of_keys_wraps_round(target):
-    """A block has several strips of queries, whose windows pass over more keys than the ring holds."""
+    """A block has seven steps in several strips, whose windows pass over more keys than the ring holds."""
     few = random_case((330, 500), (70, 130), heads=(1, 1), widths=(16, 16), window=200, **sinks_of(target.sinks))
-    target.check(Repeated.of(few, [0, 1] * 110))
+    target.check(Repeated.of(few, [0, 1] * 190))
 
 
 def test_short_strips_take_turns_at_the_sink_tokens(target):

@@ -35,6 +35,7 @@ list(APPEND portable_sources ${mma_attention_instances})
 set_property(SOURCE ${mma_attention_instances} APPEND PROPERTY COMPILE_OPTIONS -gencode=arch=compute_80,code=compute_80)
 set_source_files_properties(attention/kernels.cpp
                             PROPERTIES COMPILE_DEFINITIONS "LATENTIA_SINK_MODES=${sink_mode_constants}")
-# By default ptxas spills a predicate of this one's loader.
-set_property(SOURCE ${CMAKE_CURRENT_BINARY_DIR}/attention/chunk_sinks_both.cu
+# By default ptxas spills a predicate of the loader in these.
+set_property(SOURCE ${CMAKE_CURRENT_BINARY_DIR}/attention/chunk_sinks_tokens.cu
+                    ${CMAKE_CURRENT_BINARY_DIR}/attention/chunk_sinks_both.cu
              APPEND PROPERTY COMPILE_OPTIONS -Xptxas=--register-usage-level=2)

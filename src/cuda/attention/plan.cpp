@@ -86,11 +86,12 @@ bool AttentionPlan::is_copied() const {
   return problem_.cache.is_fp8 || (problem_.page_table.pages && problem_.cache.page_size < kBoxKeys);
 }
 
-// Of key_us(). A lone warpgroup hides nothing, and copied keys wait for the loading warps.
+// Of key_us(). A lone warpgroup hides nothing, and copied keys wait for the loading warps. Teams that share out the
+// keys do not read the same ones at the same time, as the blocks of a queue do.
 float AttentionPlan::slowdown() const {
-  if (is_copied()) return family_ == Family::kDecode ? 4.2F : 2.7F;
+  if (is_copied()) return splits_keys(family_) ? 4.2F : 2.7F;
   if (has_rare_options(problem_)) return family_ == Family::kDecode ? 3.4F : 2.2F;
-  return family_ == Family::kDecode ? 1.35F : 1;
+  return splits_keys(family_) ? 1.35F : 1;
 }
 
 int AttentionPlan::window_keys() const {
@@ -142,9 +143,11 @@ float AttentionPlan::estimated_us() const {
     return kLaunchUs + kSharesUs + kMergeUs + 2 * kPartialByteUs * partial_bytes +
            overlapped_us(memory_us, overhead_us() + jobs * job_us(typical) / blocks * std::ceil(blocks / processors));
   }
-  // Blocks share the bandwidth, so those of a last, partial wave run faster unless arithmetic limits them.
-  return kLaunchUs +
-         overlapped_us(memory_us, std::max(job_us(longest), std::ceil(jobs / processors) * job_us(typical)));
+  // The last, partial wave has the shortest jobs. Its blocks share the bandwidth, so only arithmetic limits them.
+  const float waves = jobs / processors;
+  const float waves_us =
+      waves * job_us(typical) + (std::ceil(waves) - waves) * job_us(std::max(2 * typical - longest, 1));
+  return kLaunchUs + overlapped_us(memory_us, std::max(job_us(longest), waves_us));
 }
 
 Partials AttentionPlan::partials(std::byte* workspace) const {

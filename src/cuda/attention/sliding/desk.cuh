@@ -34,6 +34,7 @@ struct Desk {
   StepRows rows;
   bool is_valid;
   cutlass::arch::ClusterTransactionBarrier ready;
+  cutlass::arch::ClusterBarrier done;
   float scalars[core::Packing::kRows];  // each row's sink logit, and then its LSE
 };
 
@@ -42,10 +43,6 @@ inline constexpr int kDesksEach = 2;
 using DeskSlab = Slab<core::Packing::kRows>;
 
 __device__ __forceinline__ int desk_index(int warpgroup, unsigned n) { return warpgroup * kDesksEach + n % kDesksEach; }
-
-// Of the named barrier at which a warpgroup hands a desk back. One serves both desks, since the warpgroup gets no
-// further step until the server has been there.
-inline constexpr int kDeskThreads = kWarpgroupSize + kWarpSize;
 
 template <class Traits>
 class Server {
@@ -146,8 +143,10 @@ class Server {
   // Stores the results that the next desk holds, and gives its index. TMA may still be reading its slab.
   __device__ __forceinline__ int clear_desk() {
     const int index = desk_index(warpgroup_, posted_);
-    if (posted_++ < kDesksEach) return index;
-    cutlass::arch::NamedBarrier::sync(kDeskThreads, warpgroup_);
+    const unsigned earlier_steps = posted_++ / kDesksEach;
+    if (earlier_steps == 0) return index;
+    desks_[index].done.wait((earlier_steps - 1) % 2);
+    __syncwarp();
     const StepRows rows = desks_[index].rows;
     // TMA cannot leave out the rows that are not the step's.
     if (!params_.has_result_map || rows.tokens.size() < params_.packing.tokens) {

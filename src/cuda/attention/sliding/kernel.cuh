@@ -5,7 +5,7 @@
 // and the last warp fills the ring (key_ring.cuh).
 //
 //   ready     a server -> its warpgroup    the desk has a step and its queries
-//   done      a warpgroup -> its server    a named barrier: the older desk has its step's results
+//   done      a warpgroup -> its server    the desk has the step's results
 //   loaded    the loader -> multipliers    a stage of the ring holds its keys and values
 //   drained   multipliers -> the loader    every window has passed the stage
 //   turn      a warpgroup -> the next      a named barrier, once a step (turns.cuh)
@@ -57,7 +57,10 @@ class Attention {
  private:
   __device__ __forceinline__ void set_up(const AttentionParams& params) {
     ring_.set_up();
-    if (threadIdx.x < kDesks) desks_[threadIdx.x].ready.init(kWarpSize);
+    if (threadIdx.x < kDesks) {
+      desks_[threadIdx.x].ready.init(kWarpSize);
+      desks_[threadIdx.x].done.init(kWarpgroupSize);
+    }
     cutlass::arch::fence_barrier_init();
     if (threadIdx.x == kWarpSize) {
       cute::prefetch_tma_descriptor(&params.queries);
@@ -113,7 +116,8 @@ class Attention {
       take_tile(std::true_type{}, 0);
 #pragma unroll 1
       for (int tile = 1; tile < tiles.count; ++tile) take_tile(std::false_type{}, tile);
-      hand_back(warpgroup, n, sums, factor);
+      stage_results<Element>(sums, factor, threadIdx.x, &slabs_[index]);
+      desks_[index].done.arrive();
     }
   }
 
@@ -135,11 +139,6 @@ class Attention {
     if (threadIdx.x % 4 < 2) scalar = finished.lse;
     __syncwarp();
     return finished.factor;
-  }
-
-  __device__ __forceinline__ void hand_back(int warpgroup, unsigned n, Sums& sums, float factor) {
-    stage_results<Element>(sums, factor, threadIdx.x, &slabs_[desk_index(warpgroup, n)]);
-    cutlass::arch::NamedBarrier::arrive(kDeskThreads, warpgroup);
   }
 
   // A tile begins at `row` of the ring, but its first atom is the one at `atom_row`.
