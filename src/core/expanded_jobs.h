@@ -104,6 +104,7 @@ struct ExpandedAttention {
   std::int64_t out_stride = 0;  // from one part to the next
   std::int64_t lse_stride = 0;
   StreamSchedule schedule;
+  bool may_pair = false;  // a team's blocks, as clusters
 
   // Calls `take` with each of a block's jobs. The blocks of a cluster get as many, with the same tiles.
   LATENTIA_HD void for_each_job(int block, int cluster, auto take) const {

@@ -15,7 +15,8 @@ if(LATENTIA_WITH_CUDA)
   gtest_discover_tests(latentia_cuda_tests DISCOVERY_MODE PRE_TEST)
 
   # The linker sends this one's CUDA calls to simulated GPUs.
-  add_executable(latentia_simulated_tests simulated/calls.cpp simulated/gpus.cpp simulated/launches_test.cpp)
+  add_executable(latentia_simulated_tests simulated/calls.cpp simulated/gpus.cpp simulated/launches_test.cpp
+                                          simulated/planner_test.cpp)
   latentia_link_implementation(latentia_simulated_tests)
   target_include_directories(latentia_simulated_tests PRIVATE .)
   target_link_libraries(latentia_simulated_tests PRIVATE GTest::gtest_main)

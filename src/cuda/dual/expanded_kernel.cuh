@@ -411,7 +411,7 @@ void launch_expanded(const ExpandedParams& params, const core::Launch& launch) {
     gpu::launch(expanded_attention<Kernel>, grid, launch.stream, params);
   };
   if (schedule.block_rows == kExpandedBoxRows) return launch_with.template operator()<1, 1>();
-  if (schedule.team_blocks % 2 == 1) return launch_with.template operator()<2, 1>();
+  if (schedule.team_blocks % 2 == 1 || !params.attention.may_pair) return launch_with.template operator()<2, 1>();
   launch_with.template operator()<2, 2>();
 }
 

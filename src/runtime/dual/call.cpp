@@ -305,7 +305,9 @@ void DividedCall::run() const {
 }
 
 void DividedCall::run_in(std::byte* workspace) const {
-  const Steps steps = steps_in(workspace);
+  Steps steps = steps_in(workspace);
+  // Single latent blocks leave some multiprocessors without a partner, and a cluster would wait for them to end.
+  steps.streamed.may_pair = shares_.first_processors == 0 || has_clusters(*own_kernel_);
   const core::DualPathSteps& device = steps_of(paths_.target);
   const core::Launch& all = paths_.target.launch;
   std::byte* unused = steps.kernel_workspaces;

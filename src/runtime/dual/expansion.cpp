@@ -140,7 +140,7 @@ void extend(const ExpandedCache& given, const Extension& extension) {
   expand(route, for_every_head(cache.latent), for_every_head(cache.rope), weights, expanded.cache, target);
 }
 
-PathShape shape_of(const ExpansionNeeds& needs, const Weights& weights, const core::PagedCache& cache) {
+PathShape shape_of(const ExpansionNeeds& needs, const Weights& weights, const core::PagedCache& cache, bool is_gpu) {
   const int batch = checked_count({"batch"}, needs.batch, 1);
   const int q_len = checked_count({"q_len"}, needs.q_len, 1);
   const int context = checked_count({"context"}, needs.context, 1);
@@ -164,13 +164,13 @@ PathShape shape_of(const ExpansionNeeds& needs, const Weights& weights, const co
           .key_dim = weights.keys.outputs,
           .value_dim = weights.values.outputs,
           .is_newest = needs.prefix == 0,
-          .groups = needs.prefix == 0 ? batch : static_cast<int>(needs.groups)};
+          .groups = needs.prefix == 0 ? batch : static_cast<int>(needs.groups),
+          .must_pack = !is_gpu};
 }
 
 // Tries thirty-seconds of what can be expanded. The rest of a prefix is shared, which a call can only gain by.
 ExpansionPlan planned(PathShape shape, const ExpansionNeeds& needs, const Target& target) {
   constexpr int kTrials = 32;
-  constexpr double kLeastGain = 1.08;  // the estimates are no better than this
   const int prefix = shape.groups == 1 && shape.batch > 1 ? static_cast<int>(needs.prefix) : 0;
   shape.shared_prefix = prefix;
   const double latent_us = unpacked_us(shape, target);
@@ -210,7 +210,8 @@ ExpansionPlan plan_expansion(const UpProjections& weights, const LatentCache& ca
   const Tensor first({"w_k"}, weights.k);
   const runtime::Target target = runtime::target_of(first, nullptr);
   const core::PagedCache paged = runtime::checked_cache(cache, Tensor(runtime::kCacheData, cache.data, first));
-  const runtime::PathShape shape = runtime::shape_of(needs, checked_weights(weights, paged, first, target), paged);
+  const runtime::PathShape shape =
+      runtime::shape_of(needs, checked_weights(weights, paged, first, target), paged, first.place().is_gpu);
   ExpansionNeeds possible = needs;
   if (!runtime::can_expand(paged, shape.dtype)) possible.budget_bytes = 0;
   return runtime::planned(shape, possible, target);

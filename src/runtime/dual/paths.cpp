@@ -2,7 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
-#include <string>
+#include <string_view>
 
 #include "cpu/dual_path.h"
 #include "runtime/selection.h"
@@ -15,21 +15,28 @@ namespace {
 
 using core::ceil_div;
 
-constexpr int kJobRows = 128;   // of a GPU's attention kernel
-constexpr int kLeastShare = 8;  // multiprocessors: the largest team of an MLA kernel
+constexpr std::string_view kPaired = "_paired";  // ends the name of an MLA kernel with clusters
+constexpr int kJobRows = 128;                    // of a GPU's attention kernel
+constexpr int kLeastShare = 8;                   // multiprocessors: the largest team of an MLA kernel
 constexpr int kLeastChunkKeys = 256;
 constexpr int kTileRows = 64;  // of a GPU's decode and MLA kernels
 
-// These are fitted to about 700 divisions of 8 shapes on an H100.
+// How two paths and memory hinder each other, which they do most when they would take equally long.
+struct Overlap {
+  float norm;  // of the three times
+  float memory_slowdown;
+  float rest_slowdown = 1;
+};
+
+// These are fitted to divisions measured on an H100.
+constexpr Overlap kOnTwoStreams{.norm = 6, .memory_slowdown = 1.06F};
+constexpr Overlap kStreamed{.norm = 8, .memory_slowdown = 1.04F, .rest_slowdown = 1.1F};
 constexpr float kStepUs = 3;  // to launch a small kernel and see it through
 constexpr float kExpandedAloneSlowdown = 1.12F;
-constexpr float kSharedMemorySlowdown = 1.06F;
-constexpr float kOverlapNorm = 6;  // two paths and memory hinder each other most when they would take equally long
-
 constexpr float kCachedKeyUs = 0.0215F;  // of a multiprocessor, for a latent key from L2 and a tile of rows
-constexpr float kTileUs = 1.6F;          // for a tile of expanded keys
-constexpr float kFewRowsTileUs = 1.05F;
-constexpr float kJobUs = 1.5F;
+constexpr float kTileUs = 1.8F;          // for a tile of expanded keys
+constexpr float kFewRowsTileUs = 1.2F;
+constexpr float kJobUs = 2;
 
 int group_tokens(const PathShape& shape) { return ceil_div(shape.tokens, shape.groups); }
 int stream_tiles(const PathShape& shape) { return ceil_div(shape.expanded, core::kExpandedTileKeys); }
@@ -60,16 +67,15 @@ class PathCosts {
                     (is_alone ? kExpandedAloneSlowdown : 1) * expanded_bytes() / bytes_per_us_);
   }
 
+  // Of a block of Hopper's kernel for expanded keys, if memory keeps up with it.
   float streamed_us(const core::StreamSchedule& streams) const {
     const float streams_each = static_cast<float>(streams.team_steps) / static_cast<float>(streams.stream_steps);
-    const float jobs = streams.team_steps % streams.stream_steps == 0 || streams.stream_steps % streams.team_steps == 0
-                           ? std::ceil(streams_each)
-                           : std::ceil(streams_each) + 1;
+    const bool straddles =
+        streams.team_steps % streams.stream_steps != 0 && streams.stream_steps % streams.team_steps != 0;
+    const float jobs = std::ceil(streams_each) + (straddles ? 1.0F : 0.0F);
     const auto passes = static_cast<float>(ceil_div(group_tokens(shape_), streams.team_blocks * streams.block_rows));
     const float tiles = streams_each * static_cast<float>(stream_tiles(shape_));
-    const float block_us =
-        passes * (tiles * (streams.block_rows == kTileRows ? kFewRowsTileUs : kTileUs) + jobs * kJobUs);
-    return std::max(block_us, passes * expanded_bytes() / bytes_per_us_);
+    return passes * (tiles * (streams.block_rows == kTileRows ? kFewRowsTileUs : kTileUs) + jobs * kJobUs);
   }
 
   float shared_us(int processors) const {
@@ -95,17 +101,26 @@ class PathCosts {
            projection_us(shape_, shape_.value_dim, target_);
   }
 
+  float in_turn_us(float first_us, float rest_us) const {
+    return (shape_.is_streamed ? overlapped_us(first_us, 0, expanded_bytes()) : first_us) + rest_us;
+  }
+
   float together_us(float first_us, float rest_us) const {
     const float keys = static_cast<float>(shape_.batch) * static_cast<float>(shape_.own_keys()) +
                        static_cast<float>(shape_.shared_keys());
     const float key_bytes = keys * static_cast<float>((shape_.latent_dim + shape_.rope_dim) * size_of(shape_.dtype));
-    const float memory_us = (expanded_bytes() + key_bytes + 2 * row_bytes(shape_.latent_dim)) / bytes_per_us_;
-    const auto raised = [](double us) { return std::pow(us, kOverlapNorm); };
-    const double sum = raised(first_us) + raised(rest_us) + raised(kSharedMemorySlowdown * memory_us);
-    return static_cast<float>(std::pow(sum, 1 / kOverlapNorm));
+    return overlapped_us(first_us, rest_us, expanded_bytes() + key_bytes + 2 * row_bytes(shape_.latent_dim));
   }
 
  private:
+  float overlapped_us(float first_us, float rest_us, float bytes) const {
+    const Overlap& overlap = shape_.is_streamed ? kStreamed : kOnTwoStreams;
+    const auto raised = [&](double us) { return std::pow(us, overlap.norm); };
+    const double sum = raised(first_us) + raised(overlap.rest_slowdown * rest_us) +
+                       raised(overlap.memory_slowdown * bytes / bytes_per_us_);
+    return static_cast<float>(std::pow(sum, 1 / overlap.norm));
+  }
+
   float row_bytes(int width) const {
     return static_cast<float>(shape_.tokens * shape_.heads) * static_cast<float>(width * size_of(shape_.dtype));
   }
@@ -142,58 +157,66 @@ class PathCosts {
   float bytes_per_us_;
 };
 
-// Keeps the best of the ways to run a call, of which each method tries a family.
+// Finds the best way to run a call whose prefix is packed, or the best whose prefix is not.
 class ShareSearch {
  public:
-  ShareSearch(const PathShape& shape, const Target& target) : shape_(shape), target_(target) {
-    for (const bool packs : {false, true}) {
-      if (packs ? shape.shared_prefix == 0 : shape.shared_prefix > 0 && shape.must_pack) continue;
-      const PathCosts costs(shape, packs, target);
-      // Only Hopper's kernels keep to a share. lt.mla has no hint of the context, without which a share is a guess.
-      const bool may_share = is_hopper(target) && shape.key_dim > 0 && (shape.expanded > 0 || packs);
-      try_share(costs, {.packs_prefix = packs});
-      for (int first = kLeastShare; may_share && first <= all_ - kLeastShare; first += 2) {
-        try_share(costs, {.first_processors = first, .packs_prefix = packs});
-      }
+  ShareSearch(const PathShape& shape, bool packs, const Target& target)
+      : shape_(shape), target_(target), costs_(shape, packs, target) {
+    // Only Hopper's kernels keep to a share. lt.mla has no hint of the context, without which a share is a guess.
+    const bool may_share = is_hopper(target) && shape.key_dim > 0 && (shape.expanded > 0 || packs);
+    try_share({.packs_prefix = packs});
+    for (int first = kLeastShare; may_share && first <= all_ - kLeastShare; first += 2) {
+      try_share({.first_processors = first, .packs_prefix = packs});
     }
   }
 
   const Shares& best() const { return best_; }
 
  private:
-  void try_share(const PathCosts& costs, Shares shares) {
+  void try_share(Shares shares) {
     const bool takes_turns = shares.first_processors == 0;
     const int first = takes_turns ? all_ : shares.first_processors;
     const int rest = all_ - shares.first_processors;
-    const float own_us = costs.own_us(rest);
+    const float own_us = costs_.own_us(rest);
     const auto consider = [&](float first_us, float rest_us, float before_us = 0) {
-      shares.estimated_us = before_us + (takes_turns ? first_us + rest_us : costs.together_us(first_us, rest_us)) +
-                            costs.serial_us(shares.chunks);
+      const float paths_us = takes_turns ? costs_.in_turn_us(first_us, rest_us) : costs_.together_us(first_us, rest_us);
+      shares.estimated_us = before_us + paths_us + costs_.serial_us(shares.chunks);
       if (shares.estimated_us < best_.estimated_us) best_ = shares;
     };
     if (own_us >= best_.estimated_us) return;
-    if (shape_.expanded == 0) return consider(costs.shared_us(first), own_us);
+    if (shape_.expanded == 0) return consider(costs_.shared_us(first), own_us);
     const int most_parts = most_chunks(shape_, target_);
     if (shape_.is_streamed) {
+      const core::StreamSchedule::Work work{shape_.groups * shape_.heads, stream_tiles(shape_), group_tokens(shape_)};
+      const float shared_us = costs_.shared_us(all_);
       for (const bool cuts_alike : {true, false}) {
-        shares.streams = core::StreamSchedule::of(
-            {shape_.groups * shape_.heads, stream_tiles(shape_), group_tokens(shape_)}, first, most_parts, cuts_alike);
+        shares.streams = core::StreamSchedule::of(work, first, most_parts, cuts_alike);
         shares.chunks = shares.streams.parts;
-        consider(costs.streamed_us(shares.streams), own_us, costs.shared_us(all_));
+        consider(costs_.streamed_us(shares.streams), own_us, shared_us);
       }
       return;
     }
-    const float rest_us = costs.shared_us(rest) + own_us;
+    const float rest_us = costs_.shared_us(rest) + own_us;
     for (; shares.chunks <= std::clamp(shape_.expanded / kLeastChunkKeys, 1, most_parts); ++shares.chunks) {
-      consider(costs.attention_us(first, shares.chunks), rest_us);
+      consider(costs_.attention_us(first, shares.chunks), rest_us);
     }
   }
 
   const PathShape& shape_;
   const Target& target_;
+  PathCosts costs_;
   int all_ = target_.launch.device.processors;
   Shares best_;
 };
+
+Shares searched_shares(const PathShape& shape, const Target& target) {
+  const auto best = [&](bool packs) { return ShareSearch(shape, packs, target).best(); };
+  if (shape.shared_prefix == 0) return best(false);
+  const Shares packed = best(true);
+  if (shape.must_pack) return packed;
+  const Shares unpacked = best(false);
+  return kLeastGain * packed.estimated_us < unpacked.estimated_us ? packed : unpacked;
+}
 
 }  // namespace
 
@@ -224,7 +247,7 @@ Shares best_shares(const PathShape& shape, const Target& target) {
     Shares shares;
   } last;
   if (last.backend != target.backend || last.device != target.launch.device.index || last.shape != shape) {
-    last = {shape, target.backend, target.launch.device.index, ShareSearch(shape, target).best()};
+    last = {shape, target.backend, target.launch.device.index, searched_shares(shape, target)};
   }
   return last.shares;
 }
@@ -265,9 +288,11 @@ bool has_expanded_kernel(const PathShape& shape, const Target& target) {
   });
 }
 
+bool has_clusters(const core::MlaKernel& kernel) { return kernel.name.ends_with(kPaired); }
+
 // The other stream's blocks leave some multiprocessors without a partner, and a cluster would wait for them to end.
 const core::MlaKernel& without_clusters(const core::MlaKernel& kernel, const Target& target) {
-  const std::string_view single = kernel.name.substr(0, kernel.name.find("_paired"));
+  const std::string_view single = kernel.name.substr(0, kernel.name.find(kPaired));
   return *std::ranges::find(target.backend->mla_kernels(), single, &core::MlaKernel::name);
 }
 

@@ -30,7 +30,7 @@ struct PathShape {
   bool is_streamed = false;  // see suits_streaming
   int groups = 1;
   int shared_prefix = 0;   // 0, or more than `expanded`
-  bool must_pack = false;  // see Shares::packs_prefix
+  bool must_pack = false;  // on the CPU, and where the caller overrules the cost model with a kernel or splits
 
   bool operator==(const PathShape&) const = default;
 
@@ -40,6 +40,9 @@ struct PathShape {
     return std::int64_t{heads} * (key_dim + rope_dim + value_dim) * core::size_of(dtype);
   }
 };
+
+// What a further path must be estimated to gain, since the estimates are no better than this.
+inline constexpr float kLeastGain = 1.08F;
 
 // The first path is the expanded one, or without it the shared one.
 struct Shares {
@@ -57,6 +60,7 @@ bool suits_streaming(const PathShape& shape, const Target& target);
 const core::AttentionKernel& expanded_kernel(const core::AttentionProblem& problem, const Target& target);
 bool has_expanded_kernel(const PathShape& shape, const Target& target);
 
+bool has_clusters(const core::MlaKernel& kernel);
 // The latent kernel for a share of the device, given the best one for as many multiprocessors.
 const core::MlaKernel& without_clusters(const core::MlaKernel& kernel, const Target& target);
 
