@@ -42,22 +42,21 @@ core::SparseMlaProblem typical_sparse_mla(core::Dtype dtype) {
   return problem;
 }
 
-// One gpt-oss token, without sinks.
-core::AttentionProblem typical_attention() {
-  constexpr int kWidth = 64;
+// One token of gpt-oss's heads, without sinks.
+core::AttentionProblem typical_attention(core::Dtype dtype, int width) {
   constexpr int kKvHeads = 8;
   constexpr int kHeads = 64;
   constexpr int kKeys = 128;
-  const auto contiguous = [](std::int64_t tokens, std::int64_t heads) {
-    constexpr std::int64_t kRowBytes = std::int64_t{kWidth} * core::size_of(core::Dtype::kBfloat16);
+  const auto contiguous = [&](std::int64_t tokens, std::int64_t heads) {
+    const std::int64_t row_bytes = std::int64_t{width} * core::size_of(dtype);
     return core::Rows{
-        .request_stride = tokens * heads * kRowBytes, .token_stride = heads * kRowBytes, .head_stride = kRowBytes};
+        .request_stride = tokens * heads * row_bytes, .token_stride = heads * row_bytes, .head_stride = row_bytes};
   };
 
   core::AttentionProblem problem;
   problem.q = problem.results.out = contiguous(1, kHeads);
-  problem.cache.keys = problem.cache.values = {.rows = contiguous(kKeys, kKvHeads), .width = kWidth};
-  problem.q_dtype = problem.cache.dtype = problem.results.dtype = core::Dtype::kFloat16;  // Turing lacks bf16
+  problem.cache.keys = problem.cache.values = {.rows = contiguous(kKeys, kKvHeads), .width = width};
+  problem.q_dtype = problem.cache.dtype = problem.results.dtype = dtype;
   problem.cache.heads = kKvHeads;
   problem.cache.page_size = problem.page_table.capacity = kKeys;
   problem.cache.pages = problem.batch = problem.max_q_len = problem.tokens = 1;
@@ -138,7 +137,10 @@ std::vector<KernelInfo> kernels() {
   using enum core::Dtype;
   list_kernels("mla", std::vector{typical_mla(kBfloat16), typical_mla(kFloat16)}, found);
   list_kernels("sparse_mla", std::vector{typical_sparse_mla(kBfloat16), typical_sparse_mla(kFloat16)}, found);
-  list_kernels("attention", std::vector{typical_attention()}, found);
+  list_kernels(
+      "attention",
+      std::vector{typical_attention(kBfloat16, 64), typical_attention(kFloat16, 64), typical_attention(kFloat16, 256)},
+      found);
   list_kernels("q8_matmul", typical_q8(), found);
   return found;
 }

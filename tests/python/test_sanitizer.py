@@ -1,16 +1,15 @@
 """Small cases that together reach every path of every kernel. docs/testing.md says how to run them under a checker."""
 
+import dataclasses
+
 import attention_cases
 import numpy as np
 import pytest
 import q8_cases
 import sparse_cases
-from attention_calls import AttentionTarget
-from calls import Target, kernels_of
 from cases import random_case
 from memory import BF16, FP16, FP32, assert_same_bits
 from pools import Fp8Pool
-from q8_calls import Q8Target
 from sparse_cases import Draw, Ragged
 from storage import FORMATS, FP8_656, FP8_FORMATS, PLAIN_BF16, PLAIN_FP16, each
 
@@ -20,34 +19,36 @@ from latentia import reference
 pytestmark = pytest.mark.sanitizer
 
 
-def small_calls(operator, memory):
-    """One in each 16-bit type, since some kernels take only one."""
-    for dtype, storage in [(FP16, PLAIN_FP16), (BF16, PLAIN_BF16)]:
-        if operator == "q8_matmul":
-            case = q8_cases.random_case(7, 40, 96, dtype)
-            yield from ((case, Q8Target(None, memory, form).call(case)) for form in (None, "int8"))
-        elif operator == "attention":
-            case = attention_cases.random_case((70, 30), (1, 30), dtype=dtype)
-            yield case, AttentionTarget(None, memory).call(case)
-        else:
-            is_dense = operator == "mla"
-            case = (
-                random_case((70,), 3, dtype=dtype) if is_dense else sparse_cases.random_case(storage, (1,), 3, Draw(70))
-            )
-            yield case, Target(None, memory).call(case)
-
-
-@pytest.mark.parametrize("operator", sorted({kernel.operator for kernel in lt.kernels()}))
-def test_every_listed_kernel_is_reached(memory, operator):
+def check_reached(target, cases):
     """The other tests skip a kernel that refuses their case, which could leave a new one unchecked."""
-    unreached = kernels_of(operator, memory)
-    for case, call in small_calls(operator, memory):
-        for kernel in [*unreached]:
-            if call.move_to(kernel):
-                call.launch()
-                call.check_result(case)
-                unreached.remove(kernel)
-    assert not unreached
+    for case in cases:
+        call = dataclasses.replace(target, kernel=None).call(case)
+        if target.kernel is None or call.move_to(target.kernel):
+            call.launch()
+            call.check_result(case)
+            return
+    pytest.fail("the kernel serves none of these cases")
+
+
+def test_every_listed_kernel_of_mla(target):
+    check_reached(target, (random_case((70,), 3, dtype=dtype) for dtype in (FP16, BF16)))
+
+
+@pytest.mark.sparse
+def test_every_listed_kernel_of_sparse_mla(target):
+    check_reached(target, (sparse_cases.random_case(plain, (1,), 3, Draw(70)) for plain in (PLAIN_FP16, PLAIN_BF16)))
+
+
+@pytest.mark.attention
+@pytest.mark.every_sink_mode
+def test_every_listed_kernel_of_attention(target):
+    forms = {"dtype": FP16}, {"dtype": BF16}, {"dtype": FP16, "widths": (256, 256)}
+    check_reached(target, (attention_cases.random_case((70, 30), (1, 30), **form) for form in forms))
+
+
+@pytest.mark.q8
+def test_every_listed_kernel_of_q8_matmul(target):
+    check_reached(target, (q8_cases.random_case(7, 40, 96, dtype) for dtype in (FP16, BF16)))
 
 
 def test_full_and_partial_tiles_unsplit(target):

@@ -37,6 +37,11 @@ void for_each_launched(const Operator& tested, int count, const std::function<vo
   }
 }
 
+// The Python suite skips a kernel that is not.
+TEST(Kernels, AreListedAsAvailable) {
+  for (const KernelInfo& kernel : kernels()) EXPECT_TRUE(kernel.available || kernel.backend != "cuda") << kernel.name;
+}
+
 class Launches : public testing::TestWithParam<Operator> {};
 
 TEST_P(Launches, StayWithinCudasLimitsOrAreRefused) {
