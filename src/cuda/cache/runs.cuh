@@ -144,8 +144,10 @@ class Extremes {
   // Of kLanes adjacent lanes. Called by the whole warp.
   template <int kLanes>
   __device__ __forceinline__ float2 of_lanes() const {
-    const Two negated = -lowest_;
-    Two both = __hmax2_nan(Two{negated.x, highest_.x}, Two{negated.y, highest_.y});
+    // By bits, as nvcc 13.0 drops one half's sign when a negated fp16 pair is taken apart.
+    const std::uint32_t negated = word_of(lowest_) ^ 0x80008000U;
+    Two both = __hmax2_nan(pair_of<Two>(__byte_perm(negated, word_of(highest_), 0x5410)),
+                           pair_of<Two>(__byte_perm(negated, word_of(highest_), 0x7632)));
 #pragma unroll
     for (int bit = 1; bit < kLanes; bit *= 2) both = __hmax2_nan(both, __shfl_xor_sync(kAllLanes, both, bit));
     return {-__low2float(both), __high2float(both)};
