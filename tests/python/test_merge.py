@@ -33,6 +33,13 @@ def test_any_shape(memory, rows, width):
     reference.expect_merge(parts).check(*merge(memory, parts))
 
 
+@pytest.mark.sanitizer
+@pytest.mark.parametrize(("count", "width"), [(1, 8), (2, 128), (3, 72), (9, 16), (16, 3), (17, 64)])
+def test_narrow_rows_that_share_a_warp(memory, count, width):
+    parts = random_parts(count, (7, 3), width)
+    reference.expect_merge(parts).check(*merge(memory, parts))
+
+
 @pytest.mark.parametrize(("layout", "shift"), [("padded", 0), ("transposed", 0), ("packed", 1)])
 def test_strided_and_misaligned_parts(memory, layout, shift):
     parts = random_parts(3)
