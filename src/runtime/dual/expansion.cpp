@@ -177,8 +177,7 @@ ExpansionPlan planned(PathShape shape, const ExpansionNeeds& needs, const Target
   ExpansionPlan best{.estimated_us = latent_us, .latent_us = latent_us};
   double to_beat_us = latent_us / kLeastGain;
   // The newest positions are expanded again at every step.
-  const float upkeep_us =
-      shape.is_newest ? projection_us(shape, shape.key_dim, target) + projection_us(shape, shape.value_dim, target) : 0;
+  const float upkeep_us = shape.is_newest ? extension_us(shape, target) : 0;
   const std::int64_t position_bytes = shape.groups * shape.expanded_token_bytes();
   std::int64_t most = shape.is_newest ? needs.context : needs.prefix;
   const std::int64_t affordable = has_expanded_kernel(shape, target) ? needs.budget_bytes / position_bytes : 0;

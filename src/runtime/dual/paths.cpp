@@ -45,6 +45,18 @@ bool is_gpu(const Target& target) { return target.backend != &cpu_backend(); }
 
 bool is_hopper(const Target& target) { return target.launch.device.compute_capability == 90; }
 
+// Of the products with w_k and with w_v, for which a token has `latent_rows` in memory.
+float projections_us(const PathShape& shape, int latent_rows, const Target& target) {
+  if (shape.key_dim == 0) return 0;
+  const core::DualPathSteps& steps = steps_of(target);
+  const auto tokens = static_cast<float>(shape.tokens);
+  const auto latent_dim = static_cast<float>(shape.latent_dim);
+  const float width = static_cast<float>(shape.heads) * static_cast<float>(shape.key_dim + shape.value_dim);
+  const float values = (latent_dim + tokens) * width + 2 * tokens * static_cast<float>(latent_rows) * latent_dim;
+  return 2 * kStepUs + tokens * latent_dim * width / steps.multiply_adds_per_us(target.launch.device) +
+         values * static_cast<float>(size_of(shape.dtype)) / steps.bytes_per_us(target.launch.device);
+}
+
 // The kernels' own estimates, on a share of the device, and the memory that all shares draw on.
 class PathCosts {
  public:
@@ -97,8 +109,7 @@ class PathCosts {
   float serial_us(int parts) const {
     const float merge_us = packs_ ? 2 * kStepUs + 2 * row_bytes(shape_.latent_dim) / bytes_per_us_ : 0;
     const float parts_us = shape_.expanded > 0 ? 2 * row_bytes(parts * shape_.value_dim) / bytes_per_us_ : 0;
-    return projection_us(shape_, shape_.key_dim, target_) + merge_us + parts_us +
-           projection_us(shape_, shape_.value_dim, target_);
+    return projections_us(shape_, shape_.heads, target_) + merge_us + parts_us;
   }
 
   float in_turn_us(float first_us, float rest_us) const {
@@ -209,7 +220,9 @@ class ShareSearch {
   Shares best_;
 };
 
-Shares searched_shares(const PathShape& shape, const Target& target) {
+Shares searched_shares(PathShape shape, const Target& target) {
+  // lt.mla knows only the page table's width, beside which any prefix may look too short to gain by packing.
+  if (shape.key_dim == 0) shape.context = shape.shared_prefix;
   const auto best = [&](bool packs) { return ShareSearch(shape, packs, target).best(); };
   if (shape.shared_prefix == 0) return best(false);
   const Shares packed = best(true);
@@ -257,15 +270,8 @@ float unpacked_us(const PathShape& shape, const Target& target) {
   return costs.own_us(target.launch.device.processors) + costs.serial_us(0);
 }
 
-float projection_us(const PathShape& shape, int width, const Target& target) {
-  if (width == 0) return 0;
-  const core::DualPathSteps& steps = steps_of(target);
-  const auto rows = static_cast<float>(shape.tokens * shape.heads);
-  const float matrix = static_cast<float>(shape.latent_dim) * static_cast<float>(width);
-  const float values = static_cast<float>(shape.heads) * matrix + rows * static_cast<float>(shape.latent_dim + width);
-  return kStepUs + rows * matrix / steps.multiply_adds_per_us(target.launch.device) +
-         values * static_cast<float>(size_of(shape.dtype)) / steps.bytes_per_us(target.launch.device);
-}
+// Every head multiplies the same latent row, so those come from L2.
+float extension_us(const PathShape& shape, const Target& target) { return projections_us(shape, 1, target); }
 
 bool suits_streaming(const PathShape& shape, const Target& target) {
   return is_hopper(target) && shape.key_dim <= core::kExpandedKeyDim && shape.value_dim <= core::kExpandedValueDim &&

@@ -70,8 +70,8 @@ float unpacked_us(const PathShape& shape, const Target& target);
 // It bounds the workspace, and does not depend on the context.
 int most_chunks(const PathShape& shape, const Target& target);
 Shares best_shares(const PathShape& shape, const Target& target);
-// Of one projection between the latent width and `width`.
-float projection_us(const PathShape& shape, int width, const Target& target);
+// Of expanding as many positions as the call has query tokens.
+float extension_us(const PathShape& shape, const Target& target);
 
 // The expanded path without its tensors. Its requests are each chunk of each group.
 core::AttentionProblem expanded_problem(const PathShape& shape, int chunks);
