@@ -10,6 +10,7 @@ from latentia.bench.cases import Case, Result, parse_case
 from latentia.cli.report import Outcomes
 
 RESULTS = Path(__file__).parent / "results"
+DIVISIONS = RESULTS / "h100_divisions.jsonl"
 
 TITLES = {
     "dense_small": "Dense MLA, small",
@@ -79,17 +80,43 @@ def in_groups(outcomes: Outcomes, *groups: str) -> dict[str, list[tuple[Case, Re
 
 
 @dataclass(frozen=True)
+class Division:
+    """A line of divisions.py's output."""
+
+    case: str
+    kind: str  # dual_path_mla as "planned", "swept" or all "latent"; "extend"; "mla" or "mla_shared"; "failure"
+    device: str
+    us: float | None = None
+    length: int = 0  # the positions expanded, their share of the prefix or the context, and their size
+    share: float = 0
+    nbytes: int = 0
+    estimated_us: float | None = None
+    error: str | None = None
+
+
+def read_divisions(path: Path) -> list[Division]:
+    return [Division(**json.loads(line)) for line in path.read_text(encoding="utf-8").splitlines()]
+
+
+def by_case(divisions: list[Division]) -> dict[str, list[Division]]:
+    return {first.case: [each for each in divisions if each.case == first.case] for first in divisions}
+
+
+@dataclass(frozen=True)
 class Runs:
     h100: Outcomes
     h100_batch_invariant: Outcomes
     h100_drawn: Outcomes
     epyc: Outcomes
     xeon: Outcomes
+    h100_divisions: list[Division] = dataclasses.field(default_factory=list)
 
     @classmethod
     def read(cls) -> Self:
         def files(*names: str) -> Outcomes:
             return [outcome for name in names for outcome in read_outcomes(RESULTS / f"{name}.jsonl")]
 
-        others = map(files, ("h100_batch_invariant", "h100_drawn", "epyc", "xeon"))
-        return cls(files("h100_listed", "h100_more", "h100_q8"), *others)
+        invariant, drawn, epyc, xeon = map(files, ("h100_batch_invariant", "h100_drawn", "epyc", "xeon"))
+        return cls(
+            files("h100_listed", "h100_more", "h100_q8"), invariant, drawn, epyc, xeon, read_divisions(DIVISIONS)
+        )

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 
-from benchmarks.runs import TITLES, Runs, in_groups, library_name, result_of
+from benchmarks.runs import TITLES, Runs, by_case, in_groups, library_name, result_of
 from latentia.bench.cases import Case, Result
 from latentia.bench.labels import label
 from latentia.bench.runner import FLOAT_YARDSTICK, peer_times
@@ -173,6 +173,24 @@ def _drawn_cases(runs: Runs) -> Iterator[Row]:
         yield row
 
 
+def _divisions(runs: Runs) -> Iterator[Row]:
+    for case, divisions in by_case(runs.h100_divisions).items():
+        us = {division.kind: _us(division.us) for division in divisions}
+        planned = next((division for division in divisions if division.kind == "planned"), None)
+        yield {
+            "Case": case,
+            "Positions expanded": str(planned.length) if planned else "",
+            "MB": f"{planned.nbytes / 1e6:.0f}" if planned else "",
+            "Expanding": us.get("extend", ""),
+            "The call": us.get("planned", ""),
+            "Its estimate": _us(planned.estimated_us) if planned else "",
+            "Nothing expanded or shared": us.get("latent", ""),
+            "`mla`": us.get("mla", ""),
+            "`mla` with `shared_prefix`": us.get("mla_shared", ""),
+            "Failure": (divisions[-1].error or "").partition("\n")[0],
+        }
+
+
 _KINDS: dict[str, Callable[..., Iterator[Row]]] = {
     "h100": _h100_cases,
     "h100_means": _h100_means,
@@ -181,6 +199,7 @@ _KINDS: dict[str, Callable[..., Iterator[Row]]] = {
     "sink_costs": _sink_costs,
     "host_times": _host_times,
     "drawn": _drawn_cases,
+    "divisions": _divisions,
     "cpu": _cpu_cases,
     "cpu_means": _cpu_means,
 }
@@ -192,7 +211,10 @@ def with_tables(page: str, runs: Runs) -> str:
     measured = {case.group for case, _ in (*runs.h100, *runs.epyc, *runs.xeon)}
     if wrong := sorted(group for group in measured if named.count(group) != 1):
         raise ValueError(f"each measured group must be in exactly one table; these are not: {', '.join(wrong)}")
+    return with_some_tables(page, runs)
 
+
+def with_some_tables(page: str, runs: Runs) -> str:
     def rewrite(mark: re.Match[str]) -> str:
         kind, *groups = mark[2].split()
         return mark[1] + _markdown(list(_KINDS[kind](runs, *groups)))
