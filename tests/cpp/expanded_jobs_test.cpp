@@ -60,7 +60,7 @@ TEST(ExpandedAttention, GivesEachBlockOfRowsEveryTileAndEveryPartOnce) {
       int parts = 0;
     };
     std::map<std::tuple<int, int, int>, Taken> taken;
-    const int cluster = schedule.team_blocks % 2 == 0 ? 2 : 1;
+    const int cluster = schedule.team_blocks % 2 == 0 ? draw(1, 2) : 1;
     std::vector<std::vector<Range>> tiles_of_blocks(schedule.blocks());
     for (int block = 0; block < schedule.blocks(); ++block) {
       attention.for_each_job(block, cluster, [&](const ExpandedJob& job) {
