@@ -42,7 +42,7 @@ struct MlaOptions {
   const Plan* plan = nullptr;
   const DLTensor* workspace = nullptr;  // uint8 [at least Plan::workspace_bytes]; without it the call allocates
   void* stream = nullptr;
-  std::int64_t shared_prefix = 0;  // leading positions that every request has in common, and that are read once
+  std::int64_t shared_prefix = 0;  // leading positions that every request has in common, and may be read once
 };
 
 // Reads no tensor's values. The results may be left out: they are then taken as contiguous, in the query's dtype.

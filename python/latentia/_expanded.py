@@ -96,7 +96,7 @@ class ExpandedCache:
         restart: bool = False,
         stream: Any = None,
     ) -> None:
-        """Expands the last `tokens` of each group's `lengths` positions, in place and without allocating.
+        """Expands the last `tokens` of each group's `lengths` positions, in place.
 
         Older positions stay if they adjoin these, unless `restart` is set. A prefix stops at the capacity.
         """

@@ -202,14 +202,15 @@ def test_the_helpers_allocate_and_a_prefix_grows(automatic):
         case.expected.check(*call.memory.get_all(call.launch_anew(expanded=expanded, workspace=None)))
 
 
-def overlapped_call(memory):
+def overlapped_call(memory, **shape):
     """Large enough for the paths to run side by side."""
-    case = dual_case((900,) * 3, heads=16, tokens=64)
+    case = dual_case((900,) * 3, heads=16, tokens=64, **shape)
     return case, DualCall(Target(None, memory), case, newest=512)
 
 
-def test_side_by_side_paths_in_a_graph_and_on_two_streams(gpu_memory):
-    (case, call), (_, other) = overlapped_call(gpu_memory), overlapped_call(gpu_memory)
+@pytest.mark.parametrize("shape", [{}, {"widths": (512, 64, 192, 256)}], ids=["one_stream", "forked"])
+def test_side_by_side_paths_in_a_graph_and_on_two_streams(gpu_memory, shape):
+    (case, call), (_, other) = overlapped_call(gpu_memory, **shape), overlapped_call(gpu_memory, **shape)
     expected = call.run()
     case.expected.check(*expected)
     check_allocates_nothing(call)

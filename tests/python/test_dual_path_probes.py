@@ -21,6 +21,8 @@ WITH_MLA_TOO = pytest.mark.parametrize("way", [*WAYS, {"mla": SHARED}], ids=lamb
 
 def call_of(memory, case, way, gains=1, **options):
     """Of a probe of `lt.mla`. Head h's value is the first latent channel times `gains[h]`."""
+    if way.keys() & {"mla", "shared_prefix"}:
+        options.setdefault("splits", 2)  # a GPU would otherwise find the prefix too short for a path of its own
     if "mla" in way:
         return Call(Target(None, memory), case, shared_prefix=way["mla"], **options)
     w_k, w_v = np.zeros((2, case.q.shape[-2], 512, WIDTH), case.q.dtype)

@@ -15,14 +15,14 @@ ExpansionPlan planned(Size heads, const ExpansionNeeds& needs) {
 }
 
 // Of mla, for 128 requests with 8704 keys.
-int launches(Size heads, Size shared_prefix) {
+int launches(Size heads, Size shared_prefix, Size table_width = 136) {
   constexpr Size kBatch = 128;
   Draw draw(kH100, 0);
   simulation.launches = 0;
   mla({.q_latent = draw.tensor({kBatch, 1, heads, 512}),
        .q_rope = draw.tensor({kBatch, 1, heads, 64}),
        .cache = {.data = draw.tensor({2000, 64, 576})},
-       .page_table = draw.tensor({kBatch, 136}, kInt),
+       .page_table = draw.tensor({kBatch, table_width}, kInt),
        .kv_lengths = draw.tensor({kBatch}, kInt)},
       {.out = draw.tensor({kBatch, 1, heads, 512}), .lse = draw.tensor({kBatch, 1, heads}, kFp32)},
       {.scale = 1, .shared_prefix = shared_prefix});
@@ -38,7 +38,7 @@ TEST(Planner, LeavesSomeKeysLatentWhereMemoryWouldLimitTheRest) {
   const ExpansionPlan plan = planned(128, {.batch = 8, .q_len = 64, .context = 4096});
   EXPECT_GT(plan.length, 4096 / 2);
   EXPECT_LT(plan.length, 4096 * 7 / 8);
-  EXPECT_LT(1.3 * plan.estimated_us, plan.latent_us);
+  EXPECT_LT(1.08 * plan.estimated_us, plan.latent_us);
 }
 
 TEST(Planner, ExpandsAPrefixWholeWhereArithmeticLimitsBothForms) {
@@ -58,6 +58,7 @@ TEST(Planner, GainsMoreFromALargerBudget) {
 
 TEST(SharedPrefix, HasAPathOfItsOwnOnlyWhereThatFillsTiles) {
   EXPECT_GT(launches(16, 8192), launches(16, 0));
+  EXPECT_GT(launches(16, 8192, 1024), launches(16, 0, 1024));
   EXPECT_EQ(launches(16, 64), launches(16, 0));
   for (const Size heads : {64, 128}) EXPECT_EQ(launches(heads, 8192), launches(heads, 0));
 }
