@@ -45,6 +45,8 @@ def test_flash_mla_sparse():
 def test_flash_attn():
     q, new, caches = normal(2, 1, 4, 64), normal(2, 2, 1, 2, 64), normal(2, 2, 16, 2, 64)
     assert launches_of(flash_attn.flash_attn_func, q, *caches, causal=True, return_attn_probs=True) == []
+    packed = q[:, 0], *caches[:, 0], int32([0, 1, 2]), int32([0, 5, 16]), 1, 11
+    assert launches_of(flash_attn.flash_attn_varlen_func, *packed, causal=True) == []
     assert launches_of(flash_attn.flash_attn_with_kvcache, q, *caches, *new, cache_seqlens=int32([3, 15])) == []
 
 

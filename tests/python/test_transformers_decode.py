@@ -8,11 +8,11 @@ from tiny_models import CACHE, assert_logits_match, eager_model, enabled_copy, p
 from latentia.integrations.transformers._masks import key_ranges
 
 
-def decoded(model, tokens, switch=lambda step: None):
+def decoded(model, tokens, switch=lambda step: None, steps=(5, 1, 1, 1)):
     """Without position_ids, the batch shares one row of the rotary tables."""
     cache, logits = transformers.DynamicCache(config=model.config), []
     with torch.no_grad():
-        for step, new in enumerate(tokens.split([5, 1, 1, 1], 1)):
+        for step, new in enumerate(tokens.split(steps, 1)):
             switch(step)
             logits.append(model(new, **{CACHE: cache}).logits)
     return torch.cat(logits, 1)
@@ -36,8 +36,9 @@ YARN = {"rope_type": "yarn", "rope_theta": 100.0, "factor": 4.0, "original_max_p
         {"rope_interleave": False},
         {"q_lora_rank": None, "attention_bias": True},
         {"rope_parameters": YARN, "max_position_embeddings": 64},
+        {"qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "head_dim": 64},
     ],
-    ids=["plain", "halves", "no query rank", "yarn"],
+    ids=["plain", "halves", "no query rank", "yarn", "a key of whole rows"],
 )
 def test_only_the_prompt_takes_the_layers_own_forward(changes, monkeypatch):
     eager, tokens = model_with_norm_weights(**changes)
@@ -65,6 +66,32 @@ def test_hooks_still_run(part):
     for each in (eager, model):
         getattr(each.model.layers[0].self_attn, part).register_forward_hook(lambda _, __, out: out.flip(-1))
     assert_logits_match(decoded(model, tokens), decoded(eager, tokens))
+
+
+def test_hooks_of_all_modules_still_run():
+    eager, tokens = model_with_norm_weights()
+    with torch.nn.modules.module.register_module_forward_hook(
+        lambda module, _, out: out.flip(-1) if type(module) is torch.nn.Linear and module.out_features == 24 else None
+    ):
+        assert_logits_match(decoded(enabled_copy(eager), tokens), decoded(eager, tokens))
+
+
+@pytest.mark.parametrize("part", ["kv_a_layernorm", "o_proj"])
+def test_a_hook_may_keep_its_input(part):
+    eager, tokens = model_with_norm_weights()
+    actual, expected = [], []
+    for model, kept in (enabled_copy(eager), actual), (eager, expected):
+        module = getattr(model.model.layers[0].self_attn, part)
+        module.register_forward_pre_hook(lambda _, inputs, kept=kept: kept.append(inputs[0]))
+        decoded(model, tokens)
+    assert_logits_match(torch.cat(actual, 1), torch.cat(expected, 1))
+
+
+@pytest.mark.parametrize("batch", [1, 2])
+def test_a_prompt_of_one_token_leaves_each_layer_its_own_key(batch):
+    eager, tokens = model_with_norm_weights()
+    actual, expected = (decoded(model, tokens[:batch], steps=1) for model in (enabled_copy(eager), eager))
+    assert_logits_match(actual, expected)
 
 
 def test_model_survives_pickling():

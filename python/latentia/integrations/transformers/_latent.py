@@ -41,9 +41,9 @@ def attend_absorbed(
     **options: Any,
 ) -> torch.Tensor:  # fmt: skip
     """The queries and the result are [B, S, H, width], and the cached tensors [B, 1, N, width]."""
-    batch, tokens, heads, _ = q_nope.shape
-    widths = module.qk_nope_head_dim, module.v_head_dim
-    weight = _weight_of(module._modules["kv_b_proj"], latent).view(heads, sum(widths), -1)
+    batch, tokens, heads, key_dim = q_nope.shape
+    widths = key_dim, module.v_head_dim
+    weight = _weight_of(module._modules["kv_b_proj"], latent).view(heads, key_dim + widths[1], -1)
     cache = lt.LatentCache(latent.squeeze(1), rope=rope.squeeze(1))
     if isinstance(mask, KeyRanges) and mask.starts is None and mask.window is None:
         w_k, w_v = weight.mT.split_with_sizes(widths, -1)
@@ -74,8 +74,8 @@ def _multiply_by_head(rows: torch.Tensor, weights: torch.Tensor) -> torch.Tensor
 
 def _weight_of(projection: Any, latent: torch.Tensor) -> torch.Tensor:
     if type(projection) is torch.nn.Linear:
-        weight = projection.weight
-        if type(weight) is torch.nn.Parameter and (weight.dtype, weight.device) == (latent.dtype, latent.device):
+        weight = projection._parameters.get("weight")
+        if type(weight) is torch.nn.Parameter and weight.dtype == latent.dtype and weight.device == latent.device:
             return weight.detach()
     # A quantised, adapted or offloaded layer shows the matrix that it applies when it is given the identity.
     return projection(torch.eye(latent.shape[-1], dtype=latent.dtype, device=latent.device)).mT
