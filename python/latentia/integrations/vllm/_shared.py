@@ -23,6 +23,11 @@ def refuse(backend: str, reason: str = "", **features: object) -> None:
             raise NotImplementedError(f"{name} is {value!r}, which {backend} does not serve{reason}")
 
 
+def is_plain_decode(tokens: int, requests: int, max_query_len: int) -> bool:
+    """Whether token i is request i's, so that the kernels need not look it up. vLLM pads a batch only at its end."""
+    return max_query_len == 1 and tokens == requests
+
+
 class LatentLayer:
     """The side of an MLA implementation that knows the cache. vLLM's base classes set the widths."""
 

@@ -20,7 +20,7 @@ from vllm.v1.attention.backends.utils import get_dcp_local_seq_lens
 from vllm.v1.attention.ops.dcp import cp_lse_ag_out_rs, dcp_a2a_lse_reduce
 
 import latentia as lt
-from latentia.integrations.vllm._shared import PLAIN_FP8, has_kernels, refuse
+from latentia.integrations.vllm._shared import PLAIN_FP8, has_kernels, is_plain_decode, refuse
 
 
 @dataclass
@@ -139,13 +139,11 @@ class LatentiaImpl(AttentionImpl):
             return output.zero_()
         batch, tokens = attn_metadata, attn_metadata.num_actual_tokens
         q, out, pages = query[:tokens], output[:tokens], self._keys_and_values(kv_cache)
-        common = {
-            "scale": self.scale,
-            "softcap": self.logits_soft_cap,
-            "q_offsets": batch.query_start_loc,
-            "max_q_len": batch.max_query_len,
-            "batch_invariant": self._batch_invariant,
-        }
+        common = {"scale": self.scale, "softcap": self.logits_soft_cap, "batch_invariant": self._batch_invariant}
+        if batch.local_context_lens is None and is_plain_decode(tokens, len(batch.seq_lens), batch.max_query_len):
+            q, out = q.unsqueeze(1), out.unsqueeze(1)
+        else:
+            common |= {"q_offsets": batch.query_start_loc, "max_q_len": batch.max_query_len}
         paged = common | _scales(layer, kv_cache) | {"page_table": batch.block_table}
         if batch.local_context_lens is None:
             lt.attention(

@@ -15,7 +15,7 @@ from vllm.model_executor.layers.attention.mla_attention import (
 from vllm.v1.attention.backend import AttentionCGSupport, MultipleOf
 
 import latentia as lt
-from latentia.integrations.vllm._shared import PLAIN_FP8, LatentLayer, LatentQuery, has_kernels, refuse
+from latentia.integrations.vllm._shared import PLAIN_FP8, LatentLayer, LatentQuery, has_kernels, is_plain_decode, refuse
 
 
 @dataclass
@@ -60,17 +60,15 @@ class LatentiaMlaImpl(LatentLayer, MLACommonImpl):
         self, q: LatentQuery, kv_c_and_k_pe_cache: torch.Tensor, attn_metadata: Any, layer: Any
     ) -> tuple[torch.Tensor, torch.Tensor]:
         decode: DecodeMetadata = attn_metadata.decode
+        q_latent, q_rope = self._latent_and_rotary(q)
+        keys = self._cache(kv_c_and_k_pe_cache, layer._k_scale), decode.block_table, decode.seq_lens
+        options: dict[str, Any] = {"scale": self.scale, "batch_invariant": self._batch_invariant}
         # With context parallelism the builder sends single tokens only, whose causal mask hides nothing on any rank.
-        return lt.mla(
-            *self._latent_and_rotary(q),
-            self._cache(kv_c_and_k_pe_cache, layer._k_scale),
-            decode.block_table,
-            decode.seq_lens,
-            scale=self.scale,
-            q_offsets=decode.query_start_loc,
-            max_q_len=decode.max_query_len,
-            batch_invariant=self._batch_invariant,
-        )
+        if is_plain_decode(len(q_latent), len(decode.seq_lens), decode.max_query_len):
+            out, lse = lt.mla(q_latent.unsqueeze(1), q_rope.unsqueeze(1), *keys, **options)
+            return out.squeeze(1), lse.squeeze(1)
+        offsets, longest = decode.query_start_loc, decode.max_query_len
+        return lt.mla(q_latent, q_rope, *keys, q_offsets=offsets, max_q_len=longest, **options)
 
 
 class LatentiaMlaBackend(MLACommonBackend):
