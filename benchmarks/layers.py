@@ -5,7 +5,6 @@ usage: python -m benchmarks.layers LAYER [LAYER ...]
 
 import argparse
 import functools
-import statistics
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -20,7 +19,7 @@ from latentia.bench.machines import Call, Gpu
 Pair: TypeAlias = tuple[Call, Call]  # the direct calls and the layer, on one set of buffers
 Cases: TypeAlias = Iterator[tuple[str, Callable[[], Pair]]]
 
-PAGE, TOP_K, SCALE, ROUNDS = 64, 2048, 0.07, 9
+PAGE, TOP_K, SCALE, TURNS = 64, 2048, 0.07, 5
 COLD_BYTES, MOST_SETS = 256 << 20, 32
 
 # Untyped, as mypy cannot count the tensors that a starred tensor stands for.
@@ -251,8 +250,9 @@ def microseconds(gpu: Gpu, make_pair: Callable[[], Pair]) -> list[float]:
         call()  # loads its kernels before the capture
     repeats = max(1, 4 // len(pairs))
     graphs = [gpu.prepare(calls * repeats) for calls in zip(*pairs, strict=True)]
-    rounds = [gpu.time_round(graphs) for _ in range(ROUNDS)]
-    return [statistics.median(samples) for samples in zip(*rounds, strict=True)]
+    # Each goes first once, and the least counts, as throttling or another process may always hit the later one.
+    samples = gpu.time_round(graphs * TURNS) + gpu.time_round(graphs[::-1] * TURNS)[::-1]
+    return [min(samples[0::2]), min(samples[1::2])]
 
 
 def report(gpu: Gpu, cases: Cases) -> None:

@@ -57,14 +57,15 @@ def decode_step(model: Any, history: DynamicCache, hidden: torch.Tensor) -> Call
 
 
 def microseconds_a_layer(step: Callable[[], Any]) -> float:
-    samples = []
-    for _ in range(12):
+    """All the timing is here. The first quarter of the steps warms up."""
+    samples: list[float] = []
+    while len(samples) < 12 or sum(samples) < 0.1:
         torch.cuda.synchronize()
         start = time.perf_counter()
         step()
         torch.cuda.synchronize()
         samples.append(time.perf_counter() - start)
-    return 1e6 * statistics.median(samples[3:]) / LAYERS
+    return 1e6 * statistics.median(samples[len(samples) // 4 :]) / LAYERS
 
 
 def measure(step: Callable[[], torch.Tensor]) -> tuple[float, float]:
