@@ -120,12 +120,13 @@ void Mainloop::attend(const Block& block, int split, Turn turn, float* scratch, 
     const Lines ahead = line_list.take();
     for (int head = 0; head < block.kv_heads; ++head) {
       if (head > 0) move_to_next_head(*tile);
-      operands.stage(*tile, as_bytes(staging));
-      steps.score(rows[head], *tile, operands.key_dtype(), ahead.share(2 * head, 2 * block.kv_heads));
+      Lines own = ahead.share(head, block.kv_heads);
+      operands.stage(*tile, as_bytes(staging), operands.take_share(own));
+      steps.score(rows[head], *tile, operands.key_dtype(), own.share(0, 2));
       rules[head]->change_logits(rows[head], *tile);
       steps.weigh(rows[head], tile->count);
       rules[head]->drop_weights(rows[head], *tile);
-      steps.accumulate(rows[head], *tile, operands.value_dtype(), ahead.share(2 * head + 1, 2 * block.kv_heads));
+      steps.accumulate(rows[head], *tile, operands.value_dtype(), own.share(1, 2));
       rows[head].has_sums = true;
     }
   }

@@ -14,6 +14,8 @@ constexpr int kManyRows = 24;
 constexpr int kWidestSerialSum = 256;
 // From about this many rows on, widening keys once costs less than reading them in place for every row group.
 constexpr int kRowsToWidenOnce = 48;
+// The products of fewer rows end before the next tile has arrived, so staging has to ask for some of it.
+constexpr int kRowsToHideFetches = 16;
 
 Dtype operand_dtype(const Attention& attention, const Routines& routines) {
   return routines.bf16 && suits_bf16_products(attention) ? Dtype::kBfloat16 : Dtype::kFloat32;
@@ -47,7 +49,8 @@ Operands::Operands(const Attention& attention, const Routines& routines, int row
       routines_(routines),
       padded_(padded_widths(attention.storage)),
       dtype_(operand_dtype(attention, routines)),
-      steps_(steps_for(routines, dtype_, rows, padded_)) {
+      steps_(steps_for(routines, dtype_, rows, padded_)),
+      rows_(rows) {
   const Storage& storage = attention.storage;
   const bool widens = steps_.rows_in_lanes || (keys_are_scattered && rows >= kRowsToWidenOnce);
   const bool converts = storage.encoding != Encoding::kPlain || (widens && storage.dtype != dtype_);
@@ -113,13 +116,19 @@ void Operands::load_queries(const Block& block, std::byte* target) const {
     std::fill(target + rows * stride, target + round_up(rows, kRowMultiple) * stride, std::byte{0});
 }
 
-void Operands::stage(KeyTile& tile, std::byte* staging) const {
+Lines Operands::take_share(Lines& ahead) const {
+  return ahead.take_beyond(stages_keys_ ? ahead.count * rows_ / kRowsToHideFetches : ahead.count);
+}
+
+void Operands::stage(KeyTile& tile, std::byte* staging, Lines ahead) const {
   const Storage& storage = attention_.storage;
   const int count = round_up(tile.count, kKeyMultiple);
   const core::PagedCache* cache = tile.pages.latent_cache;
   const bool has_codes = storage.encoding == Encoding::kLatentCodes;
   const bool is_uniform = has_codes && core::is_uniform(cache->format);
+  BurstPrefetcher prefetcher(ahead, count);
   for (int key = 0; stages_keys_ && key < count; ++key, staging += staged_bytes(padded_.whole_key(), dtype_)) {
+    prefetcher.step();
     if (is_uniform) {
       decode_uniform(*cache, cache->latent, tile.places[key], padded_.key, staging);
     } else if (has_codes) {

@@ -29,7 +29,9 @@ class Operands {
   // Rows up to a multiple of kRowMultiple are zeros.
   void load_queries(const Block& block, std::byte* target) const;
   // Points the tile at copies of what cannot be read in place: decoded, padded or widened.
-  void stage(KeyTile& tile, std::byte* staging) const;
+  void stage(KeyTile& tile, std::byte* staging, Lines ahead) const;
+  // Removes, and returns, the lines that staging should prefetch.
+  Lines take_share(Lines& ahead) const;
 
  private:
   void pad(int width, int padded_width, std::byte* row) const;
@@ -45,6 +47,7 @@ class Operands {
   Widths padded_;
   core::Dtype dtype_;  // of every copy: bf16 for the bf16 steps, and otherwise fp32
   const Steps& steps_;
+  int rows_;
   bool stages_keys_;
   bool stages_values_;
 };
