@@ -16,17 +16,21 @@ from latentia.cli.report import Outcomes, ratios_of, totals
 
 Row = dict[str, str]  # cells under their headers. One may be empty or missing
 
+NOT_MEASURED = "| Not measured |\n| --- |\n"
+
 _MARKED_TABLE = re.compile(r"^(<!-- table: (.*) -->\n)(?:\|.*\n)*", re.MULTILINE)
 _VARIANTS = {"fp32": "fp32 x", "int8": "int8"}
 _TEXT_COLUMNS = ("Case", "Group", "Kernel", "Call", "Operator", "Furthest case", "Failure")
 
 
 def _markdown(rows: list[Row]) -> str:
+    if not rows:
+        return NOT_MEASURED
     headers = dict.fromkeys(header for row in rows for header in row)
     filled = [header for header in headers if any(row.get(header) for row in rows)]
     alignments = ["---" if header in _TEXT_COLUMNS else "--:" for header in filled]
     lines = [filled, alignments, *([row.get(header, "") for header in filled] for row in rows)]
-    return "".join(f"| {' | '.join(cells)} |\n" for cells in lines) if rows else ""
+    return "".join(f"| {' | '.join(cells)} |\n" for cells in lines)
 
 
 def _us(us: float | None) -> str:

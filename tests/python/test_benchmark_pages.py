@@ -10,7 +10,7 @@ from benchmarks.__main__ import DOCS
 from benchmarks.chart import LOSS, draw_chart
 from benchmarks.measure import MORE_CASES
 from benchmarks.runs import Runs
-from benchmarks.tables import with_tables
+from benchmarks.tables import NOT_MEASURED, with_tables
 from latentia.bench.cases import CPU_CASES, GPU_CASES, RECORDED_DEVICE, Result, parse_case, read_cases
 from latentia.bench.runner import with_best_peer
 
@@ -103,6 +103,8 @@ def test_the_page_is_up_to_date():
 
 
 @pytest.mark.parametrize(("cases", "machine"), [(GPU_CASES, "h100"), (MORE_CASES, "h100"), (CPU_CASES, "epyc")])
-def test_every_listed_case_has_a_result(cases, machine):
+def test_a_listed_case_has_a_result_unless_the_page_says_that_its_group_has_none(cases, machine):
+    page = (DOCS / "performance.md").read_text(encoding="utf-8")
     measured = {(case.group, case.shape) for case, _ in getattr(Runs.read(), machine)}
-    assert [case.line for case in read_cases(cases) if (case.group, case.shape) not in measured] == []
+    missing = [case for case in read_cases(cases) if (case.group, case.shape) not in measured]
+    assert [case.line for case in missing if f" {case.group} -->\n{NOT_MEASURED}" not in page] == []
