@@ -98,7 +98,7 @@ class LatentCache:
         self.data, self.rope = data, rope
         self.scale = number_or_tensor("scale", scale)
         call = open_call("cache.data", data, None)
-        described: list[Any] = []
+        described: list[Any] = []  # not by rows_from, which is slow for layers that make a view in each step
         call.library.describe_cache(
             lambda *row: described.extend(row), self._format_code, rope_dim, *self._memory(call)
         )

@@ -99,14 +99,4 @@ class AffineEncoder {
   float last_ = 0;
 };
 
-// Value `column` of a token's latent or rotary part in a uniform format, in fp32. Kernels have faster ways to this.
-LATENTIA_HD float uniform_value(const PagedCache& cache, const PagedRows& part, KeyPlace place, int column) {
-  const auto* codes = reinterpret_cast<const std::uint8_t*>(part.at(place.page, place.row));
-  if (cache.format == Format::kFp8) return decode_e4m3(codes[column]) * read_scale(cache, place, 0);
-  const int shift = int4_shift(column % kCodeRun);
-  const int code =
-      cache.format == Format::kInt8 ? codes[column] : codes[column / kCodeRun * 4 + shift / 8] >> shift % 8 & 15;
-  return read_affine(cache, place).decode(static_cast<float>(code));
-}
-
 }  // namespace latentia::core

@@ -100,8 +100,6 @@ class KeyTiles {
     return {moved(keys.sinks, first_sink_tile_), moved(keys.window, window_shift_)};
   }
 
-  LATENTIA_HD constexpr int sink_tiles() const { return sink_tiles_; }
-
   // Tells the compiler what the caller knows: the size of a tile, and whether there can be sink tokens.
   template <int kTileKeys, bool kHasSinks>
   LATENTIA_HD constexpr KeyTiles known_as() const {

@@ -146,10 +146,10 @@ def q8_variants(shape: Q8Shape) -> dict[str, Q8Shape]:
     return {name: variant for name, variant in variants.items() if variant != shape}
 
 
-def _with_variants(shape: AnyShape, machine: Machine, result: Result) -> Result:
+def _with_variants(shape: AnyShape, machine: Machine, result: Result, check: bool) -> Result:
     variants = {}
     for name, variant in q8_variants(shape).items() if isinstance(shape, Q8Shape) else ():
-        timed = _measure(new_workload(variant, machine), [], Options())
+        timed = _measure(new_workload(variant, machine), [], Options(check=check))
         variants[name] = {"us": timed.us, "kernel": timed.kernel}
     return dataclasses.replace(result, variants=variants or None)
 
@@ -183,7 +183,7 @@ def run_case(case: Case, machine: Machine, peers: Sequence[Peer], options: Optio
             return Result(device=machine.name, skipped=f"{kernel.name} is not a kernel of {case.shape.operator}")
     try:
         result = with_best_peer(case, _measure(new_workload(case.shape, machine), peers, options))
-        return _with_variants(case.shape, machine, result) if options.variants else result
+        return _with_variants(case.shape, machine, result, options.check) if options.variants else result
     except NotImplementedError as refusal:
         return Result(device=machine.name, skipped=str(refusal))
     except (WrongResultError, ValueError, RuntimeError, MemoryError) as error:

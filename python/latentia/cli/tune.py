@@ -82,7 +82,7 @@ def _tune_case(case: Case, tuner: Tuner, records: RecordFile) -> Report:
     if case.shape is None:
         return {"skipped": f"Latentia has no operator {case.op}"}
     if isinstance(case.shape, DualPathShape | CopyShape):
-        return {"skipped": f"{case.shape.operator} has no kernels of its own"}
+        return {"skipped": f"the tuner does not cover {case.shape.operator}"}
     try:
         outcome = tuner.tune(case.shape)
     except NotImplementedError as refusal:

@@ -11,8 +11,8 @@
 
 #include "cuda/dual/steps.h"
 #include "cuda/launch.cuh"
-#include "cuda/matmul/early_start.cuh"
 #include "cuda/matmul/mma/multiply.cuh"
+#include "cuda/tile/early_start.cuh"
 #include "cuda/tile/elements.cuh"
 #include "cuda/tile/l2.cuh"
 

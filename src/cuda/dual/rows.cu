@@ -3,7 +3,7 @@
 
 #include "cuda/dual/steps.h"
 #include "cuda/launch.cuh"
-#include "cuda/matmul/early_start.cuh"
+#include "cuda/tile/early_start.cuh"
 #include "cuda/tile/elements.cuh"
 
 namespace latentia::gpu {

@@ -4,7 +4,7 @@
 #include <cstdint>
 
 #include "cuda/launch.cuh"
-#include "cuda/matmul/early_start.cuh"
+#include "cuda/tile/early_start.cuh"
 #include "cuda/tile/elements.cuh"
 
 namespace latentia::gpu {

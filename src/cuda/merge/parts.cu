@@ -8,7 +8,7 @@
 
 #include "cuda/backend.h"
 #include "cuda/launch.cuh"
-#include "cuda/matmul/early_start.cuh"
+#include "cuda/tile/early_start.cuh"
 #include "cuda/tile/elements.cuh"
 #include "cuda/tile/threads.cuh"
 

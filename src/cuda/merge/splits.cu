@@ -13,9 +13,9 @@
 #include "cuda/device.h"
 #include "cuda/dual/forks.h"
 #include "cuda/launch.cuh"
-#include "cuda/matmul/early_start.cuh"
 #include "cuda/merge/listing.cuh"
 #include "cuda/merge/piece.cuh"
+#include "cuda/tile/early_start.cuh"
 #include "cuda/tile/l2.cuh"
 
 namespace latentia::gpu {

@@ -20,7 +20,7 @@
 #include "cuda/attention/mma/feed.cuh"
 #include "cuda/attention/mma/output.cuh"
 #include "cuda/attention/mma/step_softmax.cuh"
-#include "cuda/matmul/early_start.cuh"
+#include "cuda/tile/early_start.cuh"
 
 namespace latentia::gpu::mma_attention {
 

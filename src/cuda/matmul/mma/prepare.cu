@@ -2,9 +2,9 @@
 #include <cstdint>
 
 #include "cuda/launch.cuh"
-#include "cuda/matmul/early_start.cuh"
 #include "cuda/matmul/mma/product.h"
 #include "cuda/matmul/narrow.h"
+#include "cuda/tile/early_start.cuh"
 #include "cuda/tile/elements.cuh"
 
 namespace latentia::gpu::mma {

@@ -10,11 +10,11 @@
 #include <cstdint>
 
 #include "cuda/launch.cuh"
-#include "cuda/matmul/early_start.cuh"
 #include "cuda/matmul/mma/cluster_sum.cuh"
 #include "cuda/matmul/mma/results.cuh"
 #include "cuda/matmul/mma/stream_step.cuh"
 #include "cuda/matmul/mma/token_tile.cuh"
+#include "cuda/tile/early_start.cuh"
 
 namespace latentia::gpu::mma {
 namespace {

@@ -2,8 +2,8 @@
 #include <cstdint>
 
 #include "cuda/launch.cuh"
-#include "cuda/matmul/early_start.cuh"
 #include "cuda/matmul/mma/results.cuh"
+#include "cuda/tile/early_start.cuh"
 
 namespace latentia::gpu::mma {
 namespace {

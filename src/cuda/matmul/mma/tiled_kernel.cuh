@@ -9,10 +9,10 @@
 #include <cstdint>
 
 #include "cuda/launch.cuh"
-#include "cuda/matmul/early_start.cuh"
 #include "cuda/matmul/mma/results.cuh"
 #include "cuda/matmul/mma/stage.cuh"
 #include "cuda/matmul/mma/token_tile.cuh"
+#include "cuda/tile/early_start.cuh"
 
 namespace latentia::gpu::mma {
 
