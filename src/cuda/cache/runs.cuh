@@ -144,7 +144,7 @@ class Extremes {
   // Of kLanes adjacent lanes. Called by the whole warp.
   template <int kLanes>
   __device__ __forceinline__ float2 of_lanes() const {
-    // By bits, as nvcc 13.0 drops one half's sign when a negated fp16 pair is taken apart.
+    // By bits: when an fp16 pair is taken apart after a negation or __habs2, ptxas 13.0 applies that to one half only.
     const std::uint32_t negated = word_of(lowest_) ^ 0x80008000U;
     Two both = __hmax2_nan(pair_of<Two>(__byte_perm(negated, word_of(highest_), 0x5410)),
                            pair_of<Two>(__byte_perm(negated, word_of(highest_), 0x7632)));
