@@ -12,7 +12,7 @@ from benchmarks.__main__ import DOCS
 from benchmarks.divisions import SHARES, SWEPT, measure
 from benchmarks.divisions_chart import draw_divisions
 from benchmarks.runs import Division, Runs, by_case, read_divisions
-from benchmarks.tables import with_some_tables
+from benchmarks.tables import NOT_MEASURED, with_some_tables
 from latentia.bench import dual_path
 from latentia.bench.cases import GPU_CASES, parse_case, read_cases
 from latentia.bench.labels import label
@@ -98,8 +98,8 @@ def test_the_table_and_the_plot_show_the_planners_choice(tmp_path):
     assert PREFIX not in texts
 
 
-def test_nothing_measured_gives_no_table_and_an_empty_plot(tmp_path):
-    assert with_some_tables(f"{MARK}| stale |\n", runs_of()) == MARK
+def test_the_table_and_the_plot_say_when_nothing_was_measured(tmp_path):
+    assert with_some_tables(f"{MARK}| stale |\n", runs_of()) == MARK + NOT_MEASURED
     draw_divisions(runs_of(), tmp_path / "plot.svg")
     assert "Not measured" in ElementTree.parse(tmp_path / "plot.svg").getroot().itertext()
 
