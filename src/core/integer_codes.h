@@ -86,7 +86,7 @@ class AffineEncoder {
     *reinterpret_cast<StoredAffine*>(cache.scales.at(place.page, place.row)) = word_;
   }
 
-  // The nearest, and the even one at a tie. Compile it without fused multiply-adds.
+  // The nearest, and the even one at a tie. The comparison keeps the product and the sum from being fused.
   LATENTIA_HD std::uint32_t code(float value) const {
     const float steps = std::fabs(value - zero_) * inverse_;
     return bits_of((steps < last_ ? steps : last_) + 0x1p23F) & 0xff;

@@ -8,6 +8,7 @@ add_library(latentia_cpu OBJECT
   q8/convert.cpp
   dense.cpp
   dual_path.cpp
+  head_product.cpp
   logits.cpp
   merge.cpp
   operands.cpp

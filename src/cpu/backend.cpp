@@ -65,9 +65,8 @@ constexpr InstructionSet kAvx512Bf16{.dense_kernel = "cpu_avx512_bf16",
 std::string amx_refusal(const Attention& attention) {
   if (!suits_bf16_products(attention)) {
     if (attention.storage.values_apart) return "q must be bf16, and k and v bf16 or float8_e4m3fn";
-    return "q_latent and cache must be bf16, with a latent width that is a multiple of " +
-           std::to_string(kValueWidthMultiple) + " and a rotary width that is a multiple of " +
-           std::to_string(kKeyWidthMultiple) + " (a quantised cache counts as its dtype)";
+    return "q_latent and cache must be bf16, with latent and rotary widths that are multiples of " +
+           std::to_string(kWidthMultiple) + " (a quantised cache counts as its dtype)";
   }
   // Linux grants the tile registers to a whole process, for good. Older headers lack these two numbers.
   constexpr long kRequestPermission = 0x1023;
@@ -139,6 +138,14 @@ const Routines& widest_routines() {
   if (kAvx2Features.present()) return kAvx2.routines();
 #endif
   return kPortable.routines();
+}
+
+const Routines& fastest_vector_routines() {
+#ifdef __x86_64__
+  const bool is_faster = kAvx512Bf16Features.multiply_adds_per_cycle() > kAvx512Features.multiply_adds_per_cycle();
+  if (kAvx512Bf16Features.present() && is_faster) return kAvx512Bf16.routines();
+#endif
+  return widest_routines();
 }
 
 }  // namespace latentia::cpu

@@ -5,6 +5,7 @@
 #include <cstring>
 #include <vector>
 
+#include "cpu/head_product.h"
 #include "cpu/routines.h"
 #include "cpu/rows.h"
 #include "cpu/threads.h"
@@ -14,91 +15,7 @@ namespace {
 
 using core::Passage;
 
-constexpr int kBlockTokens = 48;
-
-// Multiplies blocks of tokens by one head's weights, with attention's two products: the weights are its keys where
-// their inputs are contiguous, and otherwise its values.
-class HeadProduct {
- public:
-  HeadProduct(const core::HeadWeights& weights, core::Dtype dtype, const Routines& routines)
-      : weights_(weights),
-        dtype_(dtype),
-        routines_(routines),
-        tile_keys_(routines.blocking.tile_keys),
-        are_keys_(weights.output_stride != size_of(dtype)),
-        inputs_(round_up(weights.inputs, kKeyWidthMultiple)),
-        outputs_(round_up(weights.outputs, std::max(kValueWidthMultiple, tile_keys_))),
-        rows_(std::size_t{kBlockTokens} * inputs_),
-        sums_(std::size_t{kBlockTokens} * outputs_),
-        scores_(std::size_t{kBlockTokens} * tile_keys_),
-        padded_(is_padded() ? std::size_t{1} * tile_keys_ * padded_width() : 0) {
-    decays_.fill(1);
-  }
-
-  float* input(int row) { return &rows_[std::size_t{1} * row * inputs_]; }
-  float* output(int row) { return &sums_[std::size_t{1} * row * outputs_]; }
-
-  void multiply(int head, int rows) {
-    const Steps& steps = routines_.fp32->few_rows;  // NOLINT(bugprone-unchecked-optional-access): only AMX has none
-    const core::Dtype stored = is_padded() ? core::Dtype::kFloat32 : dtype_;
-    const auto* anywhere = reinterpret_cast<const std::byte*>(this);
-    const Lines nothing_ahead{&anywhere, 0};
-    RowBlock block{.rows = rows,
-                   .widths = {.key = inputs_, .value = outputs_},
-                   .queries = reinterpret_cast<std::byte*>(rows_.data()),
-                   .row_stride = inputs_,
-                   .key_stride = 1,
-                   .decays = decays_.data(),
-                   .sums = sums_.data()};
-    for (int first = 0; first < (are_keys_ ? weights_.outputs : weights_.inputs); first += tile_keys_) {
-      list_tile(head, first);
-      if (are_keys_) {
-        block.scores = scores_.data();
-        steps.score(block, tile_, stored, nothing_ahead);
-        for (int row = 0; row < rows; ++row) {
-          std::copy_n(&scores_[std::size_t{1} * row * tile_keys_], tile_.count, output(row) + first);
-        }
-      } else {
-        block.scores = rows_.data() + first;
-        block.has_sums = first > 0;
-        steps.accumulate(block, tile_, stored, nothing_ahead);
-      }
-    }
-  }
-
- private:
-  int width() const { return are_keys_ ? weights_.inputs : weights_.outputs; }
-  int padded_width() const { return are_keys_ ? inputs_ : outputs_; }
-  bool is_padded() const { return width() != padded_width(); }
-
-  void list_tile(int head, int first) {
-    tile_.count = std::min(tile_keys_, (are_keys_ ? weights_.outputs : weights_.inputs) - first);
-    for (int key = 0; key < round_up(tile_.count, kKeyMultiple); ++key) {
-      const int index = first + std::min(key, tile_.count - 1);
-      const std::byte* row = are_keys_ ? weights_.at(head, 0, index) : weights_.at(head, index, 0);
-      if (is_padded()) {
-        float* copy = &padded_[std::size_t{1} * key * padded_width()];
-        routines_.widen(row, dtype_, width(), copy);
-        row = reinterpret_cast<const std::byte*>(copy);
-      }
-      tile_.keys[key] = tile_.values[key] = row;
-    }
-  }
-
-  const core::HeadWeights& weights_;
-  core::Dtype dtype_;
-  const Routines& routines_;
-  int tile_keys_;
-  bool are_keys_;
-  int inputs_;  // these two are padded, and the padding stays zero
-  int outputs_;
-  std::vector<float> rows_;
-  std::vector<float> sums_;
-  std::vector<float> scores_;
-  std::vector<float> padded_;
-  std::array<float, kBlockTokens> decays_{};
-  KeyTile tile_;
-};
+constexpr int kBlockTokens = HeadProduct::kMostTokens;
 
 // Merges the other parts into a row's own normalised values, and writes the results.
 class PartMerger {
@@ -131,8 +48,7 @@ void project_block(const core::Projection& projection, int head, int first_token
   for (int token = first_token; token < first_token + kBlockTokens; ++token) {
     const Passage passage = projection.route.passage(token);
     if (!passage.reads()) continue;
-    routines.widen(row_at(projection.from, passage.from, head), projection.dtype, projection.weights.inputs,
-                   product.input(rows));
+    product.load(rows, row_at(projection.from, passage.from, head));
     passages[rows++] = passage;
   }
   if (rows > 0) product.multiply(head, rows);
@@ -183,7 +99,11 @@ class CpuSteps final : public core::DualPathSteps {
     const std::int64_t rows = std::int64_t{projection.route.tokens} * projection.heads;
     const int threads =
         threads_for(rows * weights.inputs * weights.outputs, kMultiplyAddsPerThread, launch.device.processors);
-    std::vector products(threads, HeadProduct(weights, projection.dtype, widest_routines()));
+    thread_local std::vector<Reusable<float>> memories;
+    if (std::ssize(memories) < threads) memories.resize(threads);
+    std::vector<HeadProduct> products;
+    products.reserve(threads);
+    for (int thread = 0; thread < threads; ++thread) products.emplace_back(weights, projection.dtype, memories[thread]);
     std::vector mergers(threads, PartMerger(projection.others, projection.results, projection.heads, weights.outputs));
     parallel_for(std::int64_t{projection.heads} * blocks, threads, [&](std::int64_t index, int thread) {
       project_block(projection, static_cast<int>(index / blocks), static_cast<int>(index % blocks) * kBlockTokens,

@@ -9,9 +9,6 @@ using core::Dtype;
 
 // From about this many rows on, lanes that are only padding cost less than summing across lanes does.
 constexpr int kManyRows = 24;
-// With a row in each lane, a dot product is one chain of additions. A longer one would be less exact than fp32 should
-// be.
-constexpr int kWidestSerialSum = 256;
 // From about this many rows on, widening keys once costs less than reading them in place for every row group.
 constexpr int kRowsToWidenOnce = 48;
 // The products of fewer rows end before the next tile has arrived, so staging has to ask for some of it.
@@ -22,7 +19,7 @@ Dtype operand_dtype(const Attention& attention, const Routines& routines) {
 }
 
 const Steps& steps_for(const Routines& routines, Dtype dtype, int rows, const Widths& widths) {
-  const StepChoice& choice = dtype == Dtype::kBfloat16 ? *routines.bf16 : *routines.fp32;
+  const StepChoice& choice = steps_of(routines, dtype);
   const bool is_narrow = dtype == Dtype::kBfloat16 || widths.whole_key() <= kWidestSerialSum;
   return rows >= kManyRows && is_narrow ? choice.many_rows : choice.few_rows;
 }
@@ -33,9 +30,9 @@ std::ptrdiff_t staged_bytes(int width, Dtype dtype) { return std::ptrdiff_t{widt
 }  // namespace
 
 Widths padded_widths(const Storage& storage) {
-  return {.key = round_up(storage.widths.key, storage.values_apart ? kKeyWidthMultiple : kValueWidthMultiple),
-          .rope = round_up(storage.widths.rope, kKeyWidthMultiple),
-          .value = round_up(storage.widths.value, kValueWidthMultiple)};
+  return {.key = round_up(storage.widths.key, kWidthMultiple),
+          .rope = round_up(storage.widths.rope, kWidthMultiple),
+          .value = round_up(storage.widths.value, kWidthMultiple)};
 }
 
 bool suits_bf16_products(const Attention& attention) {
@@ -65,23 +62,13 @@ std::size_t Operands::staging_floats(const Attention& attention, const Routines&
   return routines.blocking.tile_keys * (staged_bytes(padded.whole_key(), dtype) + value_bytes) / sizeof(float);
 }
 
-void Operands::pad(int width, int padded_width, std::byte* row) const {
-  if (width < padded_width)
-    std::fill(row + width * size_of(dtype_), row + padded_width * size_of(dtype_), std::byte{0});
-}
-
 void Operands::copy(const std::byte* source, Dtype dtype, int width, int padded_width, std::byte* target) const {
-  if (dtype == dtype_) {
-    std::copy_n(source, width * size_of(dtype), target);
-  } else {
-    routines_.widen(source, dtype, width, reinterpret_cast<float*>(target));
-  }
-  pad(width, padded_width, target);
+  copy_padded(routines_, source, dtype, width, padded_width, dtype_, target);
 }
 
 void Operands::copy_e4m3(const std::byte* source, int width, int padded_width, std::byte* target) const {
   routines_.decode_e4m3(source, width, dtype_, target);
-  pad(width, padded_width, target);
+  pad_row(target, dtype_, width, padded_width);
 }
 
 void Operands::copy_stored(const std::byte* source, int width, int padded_width, std::byte* target) const {
@@ -99,7 +86,7 @@ void Operands::copy_query(const std::byte* source, int width, int padded_width, 
 void Operands::decode_uniform(const core::PagedCache& cache, const core::PagedRows& part, core::KeyPlace place,
                               int padded_width, std::byte* target) const {
   routines_.decode_uniform(cache, part, place, dtype_, target);
-  pad(part.width, padded_width, target);
+  pad_row(target, dtype_, part.width, padded_width);
 }
 
 void Operands::load_queries(const Block& block, std::byte* target) const {

@@ -1,12 +1,37 @@
 // Brings queries, keys and values into the form that a block's products read.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 
 #include "cpu/attention.h"
 #include "cpu/routines.h"
 
 namespace latentia::cpu {
+
+// With a row in each lane, a dot product is one chain of additions. A longer one would be less exact than fp32 should
+// be.
+inline constexpr int kWidestSerialSum = 256;
+
+// For operands of a dtype that the routines have steps for.
+inline const StepChoice& steps_of(const Routines& routines, core::Dtype dtype) {
+  return dtype == core::Dtype::kBfloat16 ? *routines.bf16 : *routines.fp32;  // NOLINT(*-unchecked-optional-access)
+}
+
+inline void pad_row(std::byte* row, core::Dtype dtype, int width, int padded_width) {
+  if (width < padded_width) std::fill(row + width * size_of(dtype), row + padded_width * size_of(dtype), std::byte{0});
+}
+
+// `to` is `from` or fp32.
+inline void copy_padded(const Routines& routines, const std::byte* source, core::Dtype from, int width,
+                        int padded_width, core::Dtype to, std::byte* target) {
+  if (from == to) {
+    std::copy_n(source, width * size_of(from), target);
+  } else {
+    routines.widen(source, from, width, reinterpret_cast<float*>(target));
+  }
+  pad_row(target, to, width, padded_width);
+}
 
 // Whether the queries are bf16 and the keys bf16 or codes that stand for it. A latent cache's widths must also need no
 // padding.
@@ -34,7 +59,6 @@ class Operands {
   Lines take_share(Lines& ahead) const;
 
  private:
-  void pad(int width, int padded_width, std::byte* row) const;
   void copy(const std::byte* source, core::Dtype dtype, int width, int padded_width, std::byte* target) const;
   void copy_e4m3(const std::byte* source, int width, int padded_width, std::byte* target) const;
   void copy_stored(const std::byte* source, int width, int padded_width, std::byte* target) const;

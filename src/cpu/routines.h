@@ -39,7 +39,7 @@ struct Routines {
   void (*blend)(const core::Merged&, float* a, const float* b, int count);
   // Right only for rows whose peak is finite, whose mass is a normal number and whose sink logit is finite or -inf.
   void (*finish)(FinishedRows&, bool sink_in_lse);
-  // Writes zeros after the last value, up to a multiple of kKeyWidthMultiple at most.
+  // Writes zeros after the last value, up to a multiple of kWidthMultiple at most.
   void (*decode_e4m3)(const std::byte* codes, int count, core::Dtype, std::byte* target);
   void (*quantize)(const float* values, int count, float scale, std::byte* codes);  // as core::quantize
 
@@ -49,6 +49,8 @@ struct Routines {
   // The same for either part of a token in a uniform format.
   void (*decode_uniform)(const core::PagedCache&, const core::PagedRows& part, core::KeyPlace, core::Dtype,
                          std::byte* target);
+  // A token's latent values and then its rotary ones, to int8 or int4.
+  void (*encode_integers)(const float* values, const core::PagedCache&, core::KeyPlace);
 
   // These change a tile's base-2 logits. The bias is [padded rows, stride], in natural-log units.
   void (*cap)(const RowBlock&, const KeyTile&, float limit);
@@ -71,5 +73,7 @@ const Routines& amx_routines();  // has the bf16 steps alone
 
 // Those of the widest instruction set that this processor has.
 const Routines& widest_routines();
+// The same, with the bf16 steps where they are faster than the fp32 ones.
+const Routines& fastest_vector_routines();
 
 }  // namespace latentia::cpu

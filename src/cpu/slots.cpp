@@ -3,8 +3,6 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
-#include <cstring>
-#include <span>
 #include <vector>
 
 #include "core/formats.h"
@@ -25,19 +23,6 @@ std::int64_t bytes_of(const core::PagedCache& cache, const core::PagedRows& part
 int threads_of(const core::SlotCopy& copy) {
   const core::PagedCache& cache = copy.cache;
   return threads_to_move(copy.tokens * (bytes_of(cache, cache.latent) + bytes_of(cache, cache.rope)));
-}
-
-void write_integers(const core::PagedCache& cache, const core::AffineEncoder& encoder, std::span<const float> values,
-                    std::byte* codes) {
-  if (cache.format == core::Format::kInt8) {
-    for (const float value : values) *codes++ = static_cast<std::byte>(encoder.code(value));
-    return;
-  }
-  for (; !values.empty(); values = values.subspan(core::kCodeRun), codes += sizeof(std::uint32_t)) {
-    std::uint32_t word = 0;
-    for (int i = 0; i < core::kCodeRun; ++i) word |= encoder.code(values[i]) << core::int4_shift(i);
-    std::memcpy(codes, &word, sizeof word);
-  }
 }
 
 // One thread's appends.
@@ -62,7 +47,7 @@ class Appender {
       std::array<std::byte, std::size_t{2} * core::kMostCodedRope> rounded;
       copy_rope(token, rounded.data());
       routines_.widen(rounded.data(), cache_.dtype, cache_.rope.width, rope);
-      return encode_integers(std::span(values).first(cache_.latent.width + cache_.rope.width), place);
+      return routines_.encode_integers(values.data(), cache_, place);
     }
 
     routines_.encode(values.data(), cache_, place);
@@ -90,23 +75,6 @@ class Appender {
     routines_.widen(source, copy_.dtype, width, turned);
     rotation_of(token).apply(turned);
     routines_.narrow(turned, 1, width, copy_.dtype, target);
-  }
-
-  void encode_integers(std::span<const float> values, core::KeyPlace place) const {
-    float lowest = core::kInf;
-    float highest = -core::kInf;
-    float spoilt = 0;  // becomes NaN with any value that is not finite
-#pragma omp simd reduction(min : lowest) reduction(max : highest) reduction(+ : spoilt)
-    for (std::size_t index = 0; index < values.size(); ++index) {  // NOLINT(modernize-loop-convert): OpenMP counts
-      const float value = values[index];
-      lowest = core::smaller(lowest, value);
-      highest = core::larger(highest, value);
-      spoilt += value * 0;
-    }
-    const core::AffineEncoder encoder(cache_, lowest + spoilt, highest);
-    encoder.write_pair(cache_, place);
-    write_integers(cache_, encoder, values.first(cache_.latent.width), cache_.latent.at(place.page, place.row));
-    write_integers(cache_, encoder, values.last(cache_.rope.width), cache_.rope.at(place.page, place.row));
   }
 
   const core::SlotCopy& copy_;

@@ -18,8 +18,7 @@ inline constexpr int kMaxTileBytes = 256 << 10;  // that are prefetched: two til
 inline constexpr int kCacheLine = 64;
 
 // The products have no tails: rows are padded to these multiples, which suit every instruction set.
-inline constexpr int kValueWidthMultiple = 64;
-inline constexpr int kKeyWidthMultiple = 32;
+inline constexpr int kWidthMultiple = 32;
 inline constexpr int kKeyMultiple = 4;
 inline constexpr int kRowMultiple = 16;  // the scratch has room for rows up to this multiple
 

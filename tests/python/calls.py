@@ -42,7 +42,7 @@ class Target:
             return case.q.dtype != BF16
         if not self.is_amx:
             return True
-        return case.q.dtype == case.key_dtype == BF16 and case.latent_dim % 64 == case.rope_dim % 32 == 0
+        return case.q.dtype == case.key_dtype == BF16 and case.latent_dim % 32 == case.rope_dim % 32 == 0
 
     def call(self, case, **options):
         return (SparseCall if isinstance(case, SparseCase) else Call)(self, case, **options)

@@ -15,7 +15,7 @@ NEEDS_AMX = pytest.mark.skipif(
 
 @pytest.mark.parametrize("dtype", [BF16, FP16, FP32], ids=str)
 @pytest.mark.parametrize(
-    "widths", [(7, 3), (33, 1), (128, 64), (448, 64), (512, 64), (1030, 130), (1088, 160)], ids=str
+    "widths", [(7, 3), (33, 1), (32, 32), (96, 32), (128, 64), (448, 64), (512, 64), (1030, 130), (1088, 160)], ids=str
 )
 def test_any_width(cpu_target, widths, dtype):
     case = random_case((1, 200, 77), 19, 2, widths=widths, dtype=dtype, page_size=16)
@@ -47,14 +47,14 @@ def test_amx_is_chosen_for_bf16_in_any_batch(lengths, heads, batch_invariant):
 @NEEDS_AMX
 @pytest.mark.parametrize(
     ("q_dtype", "cache_dtype", "widths"),
-    [(FP16, FP16, (512, 64)), (FP32, BF16, (512, 64)), (BF16, BF16, (96, 64)), (BF16, BF16, (512, 16))],
+    [(FP16, FP16, (512, 64)), (FP32, BF16, (512, 64)), (BF16, BF16, (80, 64)), (BF16, BF16, (512, 16))],
     ids=str,
 )
 def test_amx_leaves_other_dtypes_and_widths_to_other_kernels(q_dtype, cache_dtype, widths):
     case = random_case((70,), dtype=q_dtype, widths=widths)
     case = case.but(keys=[keys.astype(cache_dtype) for keys in case.keys])
     call = Call(Target(None, NumpyMemory()), case)
-    with pytest.raises(NotImplementedError, match="must be bf16, with a latent width"):
+    with pytest.raises(NotImplementedError, match="must be bf16, with latent and rotary widths"):
         call.launch(kernel="cpu_amx")
     call.assert_nothing_written()
     case.expected.check(*call.run())

@@ -33,7 +33,7 @@ constexpr int kTileKeys = kBlocking.tile_keys;
 constexpr int kGroup = tmm::kRows;
 constexpr int kDepth = tmm::kRowBytes / Bf16::kBytes;  // of one instruction's dot products, and the width of a slab
 constexpr std::ptrdiff_t kLine = sizeof(Floats);
-static_assert(kLine == tmm::kRowBytes && kGroup == kRowMultiple && kKeyWidthMultiple % kDepth == 0);
+static_assert(kLine == tmm::kRowBytes && kGroup == kRowMultiple && kWidthMultiple % kDepth == 0);
 
 // What RowBlock::packed holds, in lines of one vector.
 struct Packed {

@@ -31,11 +31,10 @@ void score_bf16(const RowBlock& block, const KeyTile& tile, core::Dtype /*stored
 // Fewer rows are served sooner by widening the values in registers.
 constexpr int kRowsToPair = 5;
 constexpr int kSlabVectors = 4;
-constexpr int kSlabWidth = kSlabVectors * kLanes;
-static_assert(kValueWidthMultiple % kSlabWidth == 0);
 
 // A slab of a tile's values, with the same channel of two keys in each lane. It stays in L1 for all rows.
-using PairedValues = Floats[kTileKeys / 2][kSlabVectors];
+template <int kVectors>
+using PairedValues = Floats[kTileKeys / 2][kVectors];
 
 // Of the 32 values of each argument, the 16 from kFirstEven and from kFirstOdd on.
 template <int kFirstEven, int kFirstOdd = kFirstEven>
@@ -70,11 +69,12 @@ void round_weights(const RowBlock block, int pairs) {
   }
 }
 
+template <int kVectors>
 [[gnu::always_inline]] inline void pair_values(const KeyTile& tile, std::ptrdiff_t key, std::ptrdiff_t channel,
-                                               Floats (&paired)[kSlabVectors], Prefetcher& prefetcher) {
+                                               Floats (&paired)[kVectors], Prefetcher& prefetcher) {
   const __mmask16 odd_lanes = key + 1 < tile.count ? kAllLanes : 0;
   LATENTIA_UNROLL
-  for (int column = 0; column < kSlabVectors; column += 2) {
+  for (int column = 0; column < kVectors; column += 2) {
     prefetcher.step();
     const std::ptrdiff_t offset = (channel + column * kLanes) * Bf16::kBytes;
     const Floats even = in_register(load(tile.values[key] + offset));
@@ -85,22 +85,23 @@ void round_weights(const RowBlock block, int pairs) {
 }
 
 // The first group of rows pairs the values for the others, where its products hide the wait for them.
-template <int kRows, bool kIsFirst>
-[[gnu::noinline]] Prefetcher accumulate_slab(const RowBlock& block, std::ptrdiff_t first_row, std::ptrdiff_t channel,
-                                             const KeyTile& tile, PairedValues& paired, Prefetcher prefetcher) {
-  Floats sums[kRows][kSlabVectors] = {};
+template <int kRows, bool kIsFirst, int kVectors>
+[[gnu::noinline]] Prefetcher accumulate_pairs(const RowBlock& block, std::ptrdiff_t first_row, std::ptrdiff_t channel,
+                                              const KeyTile& tile, PairedValues<kVectors>& paired,
+                                              Prefetcher prefetcher) {
+  Floats sums[kRows][kVectors] = {};
   const std::ptrdiff_t pairs = (tile.count + 1) / 2;
   for (std::ptrdiff_t pair = 0; pair < pairs; ++pair) {
     prefetcher.step();
     if constexpr (kIsFirst) pair_values(tile, 2 * pair, channel, paired[pair], prefetcher);
-    Floats values[kSlabVectors];
+    Floats values[kVectors];
     LATENTIA_UNROLL
-    for (int column = 0; column < kSlabVectors; ++column) values[column] = in_register(paired[pair][column]);
+    for (int column = 0; column < kVectors; ++column) values[column] = in_register(paired[pair][column]);
     LATENTIA_UNROLL
     for (std::ptrdiff_t row = 0; row < kRows; ++row) {
       const Floats weight = in_register(splat_word(block.score(first_row + row, pair)));
       LATENTIA_UNROLL
-      for (int column = 0; column < kSlabVectors; ++column) {
+      for (int column = 0; column < kVectors; ++column) {
         sums[row][column] = PairedOperands::add_product(weight, values[column], sums[row][column]);
       }
     }
@@ -113,15 +114,16 @@ void accumulate_bf16(const RowBlock& block, const KeyTile& tile, core::Dtype sto
   if (block.rows < kRowsToPair) return accumulate(block, tile, stored, ahead);
   const int pairs = core::ceil_div(tile.count, 2);
   round_weights(block, pairs);
-  const int steps_per_pair = kSlabVectors / 2 + core::ceil_div(block.rows, kGroupRows);
-  Prefetcher prefetcher(ahead, std::int64_t{block.widths.value} / kSlabWidth * pairs * steps_per_pair);
-  for (std::ptrdiff_t channel = 0; channel < block.widths.value; channel += kSlabWidth) {
-    PairedValues paired;
+  const int slabs = core::ceil_div(block.widths.value, kSlabVectors * kLanes);
+  const int steps_per_pair = block.widths.value / (2 * kLanes) + slabs * core::ceil_div(block.rows, kGroupRows);
+  Prefetcher prefetcher(ahead, std::int64_t{pairs} * steps_per_pair);
+  for_each_slab<kSlabVectors>(block.widths.value, [&](auto vectors, std::ptrdiff_t channel) {
+    PairedValues<vectors> paired;
     for_each_group<kGroupRows>(block.rows, [&](auto rows, int first_row) {
-      prefetcher = first_row == 0 ? accumulate_slab<rows, true>(block, first_row, channel, tile, paired, prefetcher)
-                                  : accumulate_slab<rows, false>(block, first_row, channel, tile, paired, prefetcher);
+      prefetcher = first_row == 0 ? accumulate_pairs<rows, true>(block, first_row, channel, tile, paired, prefetcher)
+                                  : accumulate_pairs<rows, false>(block, first_row, channel, tile, paired, prefetcher);
     });
-  }
+  });
 }
 
 // The processor's own rounding. It takes subnormal numbers for zero, as the products would anyway.
@@ -133,6 +135,12 @@ struct FlushedBf16 {
 void decode_flushed(const core::PagedCache& cache, core::KeyPlace place, core::Dtype dtype, std::byte* target) {
   if (dtype == core::Dtype::kBfloat16) return decode_as<FlushedBf16>(cache, place, target);
   decode(cache, place, dtype, target);
+}
+
+void decode_uniform_flushed(const core::PagedCache& cache, const core::PagedRows& part, core::KeyPlace place,
+                            core::Dtype dtype, std::byte* target) {
+  if (dtype == core::Dtype::kBfloat16) return decode_part<FlushedBf16>(cache, part, place, target);
+  decode_uniform(cache, part, place, dtype, target);
 }
 
 void decode_e4m3_flushed(const std::byte* codes, int count, core::Dtype dtype, std::byte* target) {
@@ -148,6 +156,7 @@ const latentia::cpu::Routines& latentia::cpu::avx512_bf16_routines() {
   static const Routines routines = [] {
     Routines extended = avx512_routines();
     extended.decode = avx512_bf16::decode_flushed;
+    extended.decode_uniform = avx512_bf16::decode_uniform_flushed;
     extended.decode_e4m3 = avx512_bf16::decode_e4m3_flushed;
     extended.bf16 =
         avx512_bf16::steps_with<avx512_bf16::PairedOperands>(avx512_bf16::score_bf16, avx512_bf16::accumulate_bf16);

@@ -8,6 +8,7 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <type_traits>
 
 #include "core/portable.h"
 #include "cpu/isa/vector.h"
@@ -131,36 +132,55 @@ template <int kRows, int kVectors>
   }
 }
 
+// Calls visit(vectors, channel) for each slab of kVectors vectors, and for the half slab in which a width may end.
+template <int kVectors, class Visitor>
+[[gnu::always_inline]] inline void for_each_slab(std::ptrdiff_t width, Visitor visit) {
+  constexpr int kSlabWidth = kVectors * kLanes;
+  static_assert(2 * kWidthMultiple % kSlabWidth == 0);
+  std::ptrdiff_t channel = 0;
+  for (; channel + kSlabWidth <= width; channel += kSlabWidth) visit(std::integral_constant<int, kVectors>{}, channel);
+  if constexpr (kSlabWidth > kWidthMultiple) {
+    if (channel < width) visit(std::integral_constant<int, kVectors / 2>{}, channel);
+  }
+}
+
+template <class Format, int kRows, int kVectors, int kFetches>
+[[gnu::always_inline]] inline void accumulate_slab(const RowBlock& block, std::ptrdiff_t first_row,
+                                                   std::ptrdiff_t channel, const KeyTile& tile,
+                                                   Prefetcher& prefetcher) {
+  // The tile is summed on its own, so that rounding errors grow with the number of tiles and not of keys.
+  Floats sums[kRows][kVectors] = {};
+  for (std::ptrdiff_t key = 0; key < tile.count; ++key) {
+    LATENTIA_UNROLL
+    for (int fetch = 0; fetch < kFetches; ++fetch) prefetcher.step();
+    Floats values[kVectors];
+    LATENTIA_UNROLL
+    for (std::ptrdiff_t column = 0; column < kVectors; ++column) {
+      values[column] = Format::read(tile.values[key] + (channel + column * kLanes) * Format::kBytes);
+    }
+    LATENTIA_UNROLL
+    for (std::ptrdiff_t row = 0; row < kRows; ++row) {
+      const Floats weight = splat(*block.score(first_row + row, key));
+      LATENTIA_UNROLL
+      for (int column = 0; column < kVectors; ++column) {
+        sums[row][column] = multiply_add(weight, values[column], sums[row][column]);
+      }
+    }
+  }
+  add_to_sums(block, first_row, channel, sums);
+}
+
 template <class Format, int kRows>
 [[gnu::noinline]] void accumulate_group(const RowBlock block, std::ptrdiff_t first_row, const KeyTile& tile,
                                         Lines ahead) {
-  constexpr int kVectors = kColumns<kRows>;
-  constexpr int kStep = kVectors * kLanes;
+  constexpr int kSlabWidth = kColumns<kRows> * kLanes;
   // A small group is usually the only one, so it has to fetch as many lines as it reads.
-  constexpr int kFetches = kRows <= 4 ? core::ceil_div(kStep * Format::kBytes, kCacheLine) : 1;
-  Prefetcher prefetcher(ahead, std::int64_t{tile.count} * (block.widths.value / kStep) * kFetches);
-  for (std::ptrdiff_t index = 0; index < block.widths.value; index += kStep) {
-    // The tile is summed on its own, so that rounding errors grow with the number of tiles and not of keys.
-    Floats sums[kRows][kVectors] = {};
-    for (std::ptrdiff_t key = 0; key < tile.count; ++key) {
-      LATENTIA_UNROLL
-      for (int fetch = 0; fetch < kFetches; ++fetch) prefetcher.step();
-      Floats values[kVectors];
-      LATENTIA_UNROLL
-      for (std::ptrdiff_t column = 0; column < kVectors; ++column) {
-        values[column] = Format::read(tile.values[key] + (index + column * kLanes) * Format::kBytes);
-      }
-      LATENTIA_UNROLL
-      for (std::ptrdiff_t row = 0; row < kRows; ++row) {
-        const Floats weight = splat(*block.score(first_row + row, key));
-        LATENTIA_UNROLL
-        for (int column = 0; column < kVectors; ++column) {
-          sums[row][column] = multiply_add(weight, values[column], sums[row][column]);
-        }
-      }
-    }
-    add_to_sums(block, first_row, index, sums);
-  }
+  constexpr int kFetches = kRows <= 4 ? core::ceil_div(kSlabWidth * Format::kBytes, kCacheLine) : 1;
+  Prefetcher prefetcher(ahead, std::int64_t{tile.count} * core::ceil_div(block.widths.value, kSlabWidth) * kFetches);
+  for_each_slab<kColumns<kRows>>(
+      block.widths.value, [&](auto vectors, std::ptrdiff_t channel) __attribute__((always_inline)) {
+        accumulate_slab<Format, kRows, vectors, kFetches>(block, first_row, channel, tile, prefetcher);
+      });
 }
 
 inline void accumulate(const RowBlock& block, const KeyTile& tile, core::Dtype stored, Lines ahead) {

@@ -1,12 +1,14 @@
-// A token's values from the formats in which all of them are codes.
+// A token's values to and from the formats in which all of them are codes.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
 #include <utility>
 
+#include "core/formats.h"
 #include "core/integer_codes.h"
 #include "cpu/isa/vector.h"
 #include "cpu/simd/formats.h"
@@ -77,6 +79,51 @@ inline void decode_part(const core::PagedCache& cache, const core::PagedRows& pa
 inline void decode_uniform(const core::PagedCache& cache, const core::PagedRows& part, core::KeyPlace place,
                            core::Dtype dtype, std::byte* target) {
   with_format(dtype, [&]<class Format>(Format) { decode_part<Format>(cache, part, place, target); });
+}
+
+inline core::AffineEncoder encoder_for(const float* values, int count, const core::PagedCache& cache) {
+  float lowest = core::kInf;
+  float highest = -core::kInf;
+  float spoilt = 0;  // becomes NaN with any value that is not finite
+#pragma omp simd reduction(min : lowest) reduction(max : highest) reduction(+ : spoilt)
+  for (int index = 0; index < count; ++index) {
+    lowest = core::smaller(lowest, values[index]);
+    highest = core::larger(highest, values[index]);
+    spoilt += values[index] * 0;
+  }
+  return {cache, lowest + spoilt, highest};
+}
+
+// From a byte for each code.
+inline void pack_int4(const std::byte* codes, int count, std::byte* target) {
+#pragma omp simd
+  for (std::ptrdiff_t run = 0; run < count / core::kCodeRun; ++run) {
+    const auto bytes = load<std::uint64_t>(codes + run * core::kCodeRun);
+    std::uint32_t word = 0;
+    LATENTIA_UNROLL
+    for (int index = 0; index < core::kCodeRun; ++index) word |= (bytes >> 8 * index & 0xf) << core::int4_shift(index);
+    store(target + run * sizeof word, word);
+  }
+}
+
+inline void encode_integers(const float* values, const core::PagedCache& cache, core::KeyPlace place) {
+  const int count = cache.latent.width + cache.rope.width;
+  const core::AffineEncoder encoder = encoder_for(values, count, cache);
+  encoder.write_pair(cache, place);
+  std::array<std::byte, core::kMostCodedLatent + core::kMostCodedRope> codes;
+#pragma omp simd
+  for (int index = 0; index < count; ++index) codes[index] = static_cast<std::byte>(encoder.code(values[index]));
+
+  const std::byte* next = codes.data();
+  for (const core::PagedRows* part : {&cache.latent, &cache.rope}) {
+    std::byte* target = part->at(place.page, place.row);
+    if (cache.format == core::Format::kInt8) {
+      std::copy_n(next, part->width, target);
+    } else {
+      pack_int4(next, part->width, target);
+    }
+    next += part->width;
+  }
 }
 
 }  // namespace latentia::cpu::LATENTIA_ISA
