@@ -166,7 +166,7 @@ def test_the_planner(memory):
     decode = plan(batch=64, context=4096)
     assert (decode.length, decode.shared_prefix, decode.nbytes) == (0, 0, 0)
     assert decode.estimated_us == decode.latent_us
-    assert plan(batch=8, q_len=128, context=4096).length >= 2048
+    assert plan(batch=2, q_len=512, context=16384).length >= 8192
 
     shared = {"batch": 256, "context": 8704, "prefix": 8192}
     free, bound = plan(**shared), plan(**shared, budget_bytes=200 << 20)
