@@ -10,10 +10,15 @@
 namespace latentia::runtime {
 namespace {
 
-// Hands out the parts of a workspace, which is null when only its size is wanted.
+// A workspace is null when only its size is wanted, and null takes no arithmetic.
+std::byte* advanced(std::byte* memory, std::int64_t bytes) {
+  return reinterpret_cast<std::byte*>(core::address_of(memory) + bytes);  // NOLINT(performance-no-int-to-ptr)
+}
+
+// Hands out the parts of a workspace.
 class Carver {
  public:
-  Carver(std::byte* workspace, const core::MlaProblem& whole) : start_(core::address_of(workspace)), whole_(whole) {}
+  Carver(std::byte* workspace, const core::MlaProblem& whole) : start_(workspace), whole_(whole) {}
 
   std::size_t used() const { return used_; }
 
@@ -21,7 +26,7 @@ class Carver {
   T* take(std::size_t count) {
     const std::size_t offset = used_;
     used_ += core::ceil_div(count * sizeof(T), core::kWorkspaceAlignment) * core::kWorkspaceAlignment;
-    return reinterpret_cast<T*>(start_ + offset);  // NOLINT(performance-no-int-to-ptr): null takes no arithmetic
+    return reinterpret_cast<T*>(advanced(start_, offset));
   }
 
   core::KeyRuns runs(std::size_t count) { return {take<int>(count), take<int>(count)}; }
@@ -39,7 +44,7 @@ class Carver {
   }
 
  private:
-  std::intptr_t start_;
+  std::byte* start_;
   const core::MlaProblem& whole_;
   std::size_t used_ = 0;
 };
@@ -207,7 +212,7 @@ struct DividedCall::Steps {
     if (!is_readable(expanded.q) || (shape.is_streamed ? !is_readable(q_rope) : !rope_adjoins(whole, shape)) ||
         (is_packed && chunks > 1)) {
       expanded.q = q_rope = joined;
-      q_rope.data = reinterpret_cast<std::byte*>(core::address_of(joined.data) + std::int64_t{shape.key_dim} * size);
+      q_rope.data = advanced(joined.data, std::int64_t{shape.key_dim} * size);
       join = {.route = route_of(whole),
               .left = whole.q_latent,
               .right = whole.q_rope,
