@@ -6,7 +6,6 @@
 #include <vector>
 
 #include "core/formats.h"
-#include "core/integer_codes.h"
 #include "cpu/backend.h"
 #include "cpu/rotation.h"
 #include "cpu/routines.h"
