@@ -60,6 +60,12 @@ def latent_scene(context=128):
     return names
 
 
+def api_scene():
+    """Its cache starts uninitialised, so every key that is read must be appended."""
+    keys = 128
+    return latent_scene(keys) | {"latent": normal(keys, 512), "rope": normal(keys, 64), "slots": integers(range(keys))}
+
+
 def attention_scene():
     names = latent_scene() | {"q": normal(2, 1, 16, 64), "k": normal(2, 1, 2, 64), "v": normal(2, 1, 2, 64)}
     return names | {"k_cache": normal(2, 64, 2, 64), "v_cache": normal(2, 64, 2, 64)}
@@ -102,6 +108,7 @@ def tuning_scene():
 
 SCENES = {
     "README": lambda: attention_scene() | q8_scene(),
+    "api": api_scene,
     "attention": attention_scene,
     "dual_path": dual_path_scene,
     "q8_matmul": q8_scene,
