@@ -94,6 +94,10 @@ class AttentionTarget(Target):
         parts = family_and_mode(self.kernel or "")
         return SINK_MODES[parts[1] if parts else "both"]
 
+    @property
+    def least_width(self):
+        return 144 if "kb_" in (self.kernel or "") else 16
+
     def serves(self, case):
         return True  # the call itself checks each refusal
 

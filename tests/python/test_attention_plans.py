@@ -83,8 +83,8 @@ def test_workspace_needs_no_alignment(target):
 
 @pytest.mark.parametrize(("batch", "tokens"), [(1, 1), (128, 1), (2, 4096)])
 def test_workspace_does_not_grow_with_the_context(target, batch, tokens):
-    memory = target.memory
-    q, pool = memory.uninitialised((batch, tokens, 32, 64), BF16), memory.uninitialised((1, 256, 8, 64), BF16)
+    memory, width = target.memory, max(target.least_width, 64)
+    q, pool = (memory.uninitialised((*rows, width), BF16) for rows in [(batch, tokens, 32), (1, 256, 8)])
 
     def workspace_bytes(length):
         table, lengths = np.zeros((batch, length // 256), np.int32), np.full(batch, length, np.int32)
@@ -105,7 +105,8 @@ def test_call_makes_its_own_outputs(target, out_dtype, queries):
 
 
 def test_defaults_are_no_mask_and_the_scale_of_the_keys_width(target):
-    case = random_case((70, 70), 5, widths=(64, 32), form="batched", causal=False, scale=64**-0.5)
+    width = max(target.least_width, 64)
+    case = random_case((70, 70), 5, widths=(width, 32), form="batched", causal=False, scale=width**-0.5)
     memory = target.memory
     result = lt.attention(*map(memory.put, (case.q, *case.split(case.kv))), kernel=target.kernel)
     case.expected.check(*memory.get_all(result))

@@ -200,6 +200,8 @@ def test_offsets_past_32_bits(target):
             (rows, {"kv_offsets": np.minimum(64 * pages, len(rows))}),
         ]
         for kv, indices in forms:
+            if "kv_offsets" in indices and "sliding" in (target.kernel or ""):
+                continue  # packed keys could all be one request's, which is more than its window holds
             far["out"][...] = math.nan
             k, v = case.split(kv)
             call.check(k=k, v=v, **far, **{name: memory.put(values) for name, values in indices.items()})
@@ -208,10 +210,10 @@ def test_offsets_past_32_bits(target):
 @pytest.mark.parametrize(("batch", "tokens"), [(65537, 1), (1, 65537)])
 def test_more_work_than_a_grid_dimension_holds(target, batch, tokens):
     """Each query sees one key, its own, on a page whose values are its number."""
-    memory = target.memory
+    memory, width = target.memory, target.least_width
     pages = np.arange(batch * tokens, dtype=np.int32).reshape(batch, tokens) % 251
-    pool = memory.put(np.broadcast_to(np.arange(251).astype(BF16)[:, None, None, None], (251, 1, 1, 16)))
-    q = memory.put(np.zeros((batch, tokens, 1, 16), BF16))
+    pool = memory.put(np.broadcast_to(np.arange(251).astype(BF16)[:, None, None, None], (251, 1, 1, width)))
+    q = memory.put(np.zeros((batch, tokens, 1, width), BF16))
     indices = {"page_table": memory.put(pages), "kv_lengths": memory.put(np.full(batch, tokens, np.int32))}
     results = {"out": memory.blank(q.shape, BF16), "lse": memory.blank(q.shape[:-1], FP32)}
     result = lt.attention(q, pool, pool, causal=True, window=1, kernel=target.kernel, **indices, **results)

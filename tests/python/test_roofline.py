@@ -10,6 +10,7 @@ import latentia as lt
 from latentia.bench.machines import Cpu, Pace, Timing
 from latentia.bench.shapes import MlaShape, SparsePrefillShape
 from latentia.cli import main, roofline
+from latentia.cli.timing import open_machine
 from latentia.roofline import probes
 from latentia.roofline.model import Roof, Roofs, place
 from latentia.roofline.plot import draw
@@ -118,7 +119,8 @@ def test_a_bad_option_is_explained_before_anything_is_timed(run, options, messag
 
 
 @pytest.mark.usefixtures("gpu_memory")
-def test_a_gpu_has_a_roof_for_each_type_of_its_tensor_cores(run):
+def test_a_gpu_has_a_roof_for_each_type_of_its_tensor_cores(run, monkeypatch):
+    monkeypatch.setattr("latentia.cli.roofline.open_machine", open_machine)
     result = json.loads(run("--device", "cuda", "--json", "--group", "ungrouped")[1])
     capability = lt.devices()[1].compute_capability
     assert set(result["rates"]) == {
