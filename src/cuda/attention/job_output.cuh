@@ -3,12 +3,11 @@
 
 #include <cutlass/arch/barrier.h>
 
-#include <cute/arch/copy_sm90.hpp>
-
 #include "cuda/attention/traits.cuh"
 #include "cuda/merge/cut_finder.cuh"
 #include "cuda/tile/elements.cuh"
 #include "cuda/tile/online_softmax.cuh"
+#include "cuda/tile/stage_rows.cuh"
 
 namespace latentia::gpu {
 
@@ -38,14 +37,7 @@ __device__ __forceinline__ void stage_results(Sums& sums, float own_factor, unsi
 #pragma unroll
     for (int k = 0; k < Sums::kPerRow; ++k) sums.at(i, k) *= factor;
   }
-  const int lane = thread % kWarpSize;
-#pragma unroll
-  for (int step = 0; step < Sums::kPerRow / RowsOnM<kStepDepth>::kPerRow; ++step) {
-    const uint4 pairs = pack_step<Element>(sums, step);
-    uint4& chunk = slabs[step / kSlabSteps].chunk(warp_in_group(thread) * kStepDepth + lane % kStepDepth,
-                                                  step % kSlabSteps * 2 + lane / kStepDepth);
-    cute::SM90_U32x4_STSM_N::copy(pairs.x, pairs.y, pairs.z, pairs.w, reinterpret_cast<cute::uint128_t&>(chunk));
-  }
+  stage_rows<Element>(sums, thread, slabs);
 }
 
 template <class Traits>

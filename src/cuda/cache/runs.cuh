@@ -8,7 +8,7 @@
 
 #include "core/fp8.h"
 #include "core/integer_codes.h"
-#include "cuda/matmul/expand.cuh"
+#include "cuda/tile/bits.cuh"
 #include "cuda/tile/fp8_decode.cuh"
 
 namespace latentia::gpu {

@@ -22,6 +22,7 @@
 #include <cute/arch/copy_sm75.hpp>
 #include <cute/arch/copy_sm90_tma.hpp>
 
+#include "cuda/attention/turns.cuh"
 #include "cuda/dual/expanded_params.h"
 #include "cuda/launch.cuh"
 #include "cuda/tile/elements.cuh"
@@ -47,6 +48,7 @@ class ExpandedKernel {
   using Softmax = OnlineSoftmax<Scores>;
   using Queries = uint4[kKeySlabs * kSlabSteps];
   using Weights = uint4[kKeys / kStepDepth];
+  using Turn = Turns<kWarpgroups>;
   using NamedBarrier = cutlass::arch::NamedBarrier;
   using Hint = cute::TMA::CacheHintSm90;
 
@@ -191,7 +193,7 @@ class ExpandedKernel {
 
   __device__ __forceinline__ void multiply(const ExpandedParams& params) {
     const int warpgroup = kWarpgroups == 1 ? 0 : warp_index() / kWarpgroupWarps;
-    if (warpgroup == kWarpgroups - 1) pass_turn(warpgroup);
+    Turn::begin(warpgroup);
     KeyStage keys;
     ValueStage values;
     for (unsigned n = 0;; ++n) {
@@ -210,10 +212,10 @@ class ExpandedKernel {
       const auto run_round = [&](int tile, auto has_weights) {
         Scores scores;
         key_barriers_[keys.index].loaded.wait(keys.phase);
-        await_turn(warpgroup);
+        Turn::await(warpgroup);
         multiply_keys(queries, rope_queries_[warpgroup], keys_[keys.index], scores);
         if constexpr (has_weights) multiply_values(weights, values, sums);
-        pass_turn(warpgroup);
+        Turn::pass(warpgroup);
         const bool hides_keys = has_hidden_keys(params, job, tile);
         cute::warpgroup_wait<has_weights ? 1 : 0>();
         fence_sums(scores.values);
@@ -243,7 +245,7 @@ class ExpandedKernel {
       release(value_barriers_, values);
       store(params.attention, job, sums, states);
     }
-    if (warpgroup == 0) await_turn(0);  // the last one passed
+    if (warpgroup == 0) Turn::await(0);  // the last one passed
   }
 
   // The rotary values stay in shared memory, for want of registers.
@@ -359,14 +361,6 @@ class ExpandedKernel {
 
   __device__ __forceinline__ static int row_of(unsigned thread, int i) {
     return thread / kWarpgroupSize * kExpandedBoxRows + Scores::row(thread, i);
-  }
-
-  __device__ __forceinline__ static void await_turn(int warpgroup) {
-    if constexpr (kWarpgroups > 1) NamedBarrier::sync(2 * kWarpgroupSize, kWarpgroups + warpgroup);
-  }
-
-  __device__ __forceinline__ static void pass_turn(int warpgroup) {
-    if constexpr (kWarpgroups > 1) NamedBarrier::arrive(2 * kWarpgroupSize, kWarpgroups + 1 - warpgroup);
   }
 
   template <int kStages>

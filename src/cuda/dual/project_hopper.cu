@@ -5,6 +5,9 @@
 //
 //   loaded    the loader -> multipliers    a stage holds its slice
 //   drained   multipliers -> the loader    the stage can be loaded again
+//
+// An absorption's results leave by TMA. Its warpgroups each meet twice a tile: when the previous tile's have been read,
+// and when this one's are written.
 #include <cutlass/arch/barrier.h>
 
 #include <algorithm>
@@ -12,10 +15,11 @@
 
 #include "cuda/dual/steps.h"
 #include "cuda/launch.cuh"
+#include "cuda/tile/bits.cuh"
 #include "cuda/tile/elements.cuh"
 #include "cuda/tile/fragment.cuh"
-#include "cuda/tile/l2.cuh"
 #include "cuda/tile/pipeline.cuh"
+#include "cuda/tile/stage_rows.cuh"
 #include "cuda/tile/tensor_map.h"
 #include "cuda/tile/wgmma.cuh"
 
@@ -27,6 +31,7 @@ constexpr int kBox = 64;  // rows and columns
 struct Params {
   CUtensorMap tokens;   // (input, token, head)
   CUtensorMap weights;  // (input, output, head) or (output, input, head)
+  CUtensorMap results;  // of an absorption: (output, token, head)
   core::Projection projection;
   core::Divisor across{1};  // tiles
   core::Divisor down{1};
@@ -37,8 +42,8 @@ struct Params {
 // The object is the block's shared memory. A tile is kBoxes boxes each way.
 template <class Element, int kBoxes, Major kMajor, bool kMerges>
 class Projector {
-  // An absorption fits beside an output projection, and so starts early after one.
-  static constexpr int kStages = (kMerges ? 8 : 6) / kBoxes;
+  // A small absorption fits beside an output projection, and so starts early after one.
+  static constexpr int kStages = kBoxes == 1 ? (kMerges ? 8 : 5) : 6;
   static constexpr int kSide = kBoxes * kBox;
   static constexpr int kMultiplyingWarps = kBoxes * kWarpgroupWarps;
   static constexpr int kRun = 4;  // adjacent outputs of a thread, once lanes have traded
@@ -78,7 +83,8 @@ class Projector {
       drained_[threadIdx.x].init(kMultiplyingWarps);
     }
     cutlass::arch::fence_barrier_init();
-    if (loads) prefetch_weights(params);
+    // The weights are not prefetched: TMA takes longer over that than over loading them, and the loads queue behind it.
+    if (loads && lane_index() < (kMerges ? 2 : 3)) cute::prefetch_tma_descriptor(&params.tokens + lane_index());
     __syncthreads();
     cudaGridDependencySynchronize();
     cudaTriggerProgrammaticLaunchCompletion();  // after the wait, which divide_keys_kernel relies on
@@ -95,18 +101,6 @@ class Projector {
   __device__ __forceinline__ static int4 weight_box(Place place, int slice, int box) {
     const int output = place.first_output + box * kBox;
     return kMajor == Major::K ? int4{slice * kBox, output, place.head} : int4{output, slice * kBox, place.head};
-  }
-
-  __device__ __forceinline__ static void prefetch_weights(const Params& params) {
-    const int step = lane_index() / 2;
-    const int tile = blockIdx.x + step / params.slices * gridDim.x;
-    const Place place = place_of(params, tile);
-    if (lane_index() == 0) cute::prefetch_tma_descriptor(&params.tokens);
-    if (step < 8 && lane_index() % 2 < kBoxes && tile < params.tiles && place.first_token == 0) {
-      prefetch_box(params.weights, weight_box(place, step % params.slices, lane_index() % 2),
-                   static_cast<std::uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL));
-    }
-    __syncwarp();
   }
 
   __device__ __forceinline__ void load(const Params& params) {
@@ -143,12 +137,12 @@ class Projector {
       const Place place = place_of(params, tile);
       Row rows[Sums::kRows];
       Parts parts;
-#pragma unroll
-      for (int i = 0; i < Sums::kRows; ++i) {
-        const int token = place.first_token + warpgroup * kBox + Sums::row(threadIdx.x, i);
-        rows[i].passage = projection.route.passage_of_query(token);
-      }
       if constexpr (kMerges) {
+#pragma unroll
+        for (int i = 0; i < Sums::kRows; ++i) {
+          const int token = place.first_token + warpgroup * kBox + Sums::row(threadIdx.x, i);
+          rows[i].passage = projection.route.passage_of_query(token);
+        }
         weigh(projection, place, rows);
         load_parts(projection, place, rows, 0, parts);
       }
@@ -176,13 +170,28 @@ class Projector {
       if constexpr (kMerges) {
         merge_and_store(projection, place, rows, parts, sums);
       } else {
-#pragma unroll
-        for (int i = 0; i < Sums::kRows; ++i) {
-          store_traded_row(sums, threadIdx.x, i, 1, out_of(projection, place, rows[i]),
-                           rows[i].passage.reads() ? kSide : 0);
-        }
+        store(params, place, warpgroup, sums);
       }
     }
+    if constexpr (!kMerges) cute::tma_store_wait<0>();
+  }
+
+  __device__ __forceinline__ void store(const Params& params, Place place, int warpgroup, const Sums& sums) {
+    auto& slabs = results_[warpgroup];
+    cute::tma_store_wait<0>();
+    cutlass::arch::NamedBarrier::sync(kWarpgroupSize, warpgroup);
+    stage_rows<Element>(sums, threadIdx.x, slabs);
+    cutlass::arch::fence_view_async_shared();
+    cutlass::arch::NamedBarrier::sync(kWarpgroupSize, warpgroup);
+    if (threadIdx.x % kWarpgroupSize == 0) {
+#pragma unroll
+      for (int box = 0; box < kBoxes; ++box) {
+        cute::SM90_TMA_STORE_4D::copy(&params.results, &slabs[box], place.first_output + box * kBox,
+                                      place.first_token + warpgroup * kBox, place.head, 0);
+      }
+      cute::tma_store_arrive();
+    }
+    __syncwarp();
   }
 
   __device__ __forceinline__ static Element* out_of(const core::Projection& projection, Place place, const Row& row) {
@@ -231,11 +240,6 @@ class Projector {
     return thread % 2 * 2 * kRun + thread / 2 % 2 * kRun;
   }
 
-  __device__ __forceinline__ static float half_of(std::uint32_t word, int half) {
-    if constexpr (std::is_same_v<Element, __half>) return __half2float(__ushort_as_half(word >> 16 * half));
-    return __uint_as_float(half == 0 ? word << 16 : word & 0xffff0000U);
-  }
-
   // An empty part may hold anything, and is not read.
   __device__ __forceinline__ static void load_parts(const core::Projection& projection, Place place,
                                                     const Row (&rows)[2], int first, Parts& parts) {
@@ -281,8 +285,9 @@ class Projector {
 #pragma unroll
           for (int k = 0; k < Sums::kPerRow; ++k) {
             const uint2& words = parts.runs[j][i][k / kRun];
+            const float2 pair = floats_of<Element>(k % kRun < 2 ? words.x : words.y);
             float& sum = runs[i][k / kRun].values[k % kRun];
-            sum = fmaf(half_of(k % kRun < 2 ? words.x : words.y, k % 2), factor, sum);
+            sum = fmaf(k % 2 == 0 ? pair.x : pair.y, factor, sum);
           }
         }
       }
@@ -303,6 +308,8 @@ class Projector {
 
   Slab<kBox> tokens_[kStages][kBoxes];
   Slab<kBox> weights_[kStages][kBoxes];
+  struct Nothing {};
+  [[no_unique_address]] std::conditional_t<kMerges, Nothing, Slab<kBox>[kBoxes][kBoxes]> results_;
   cutlass::arch::ClusterTransactionBarrier loaded_[kStages];
   cutlass::arch::ClusterBarrier drained_[kStages];
 };
@@ -348,8 +355,11 @@ bool project_heads_on_hopper(const core::Projection& projection, const core::Lau
     params.tiles = projection.heads * params.down.value() * params.across.value();
   };
   set_tiles(kBox);
+  const bool merges = projection.others.own_lse.data != nullptr;
   const bool is_large =
       route.tokens > kBox && params.tiles > launch.device.processors && weights.outputs % (2 * kBox) == 0;
+  // A small output projection that waits beside the merge of splits slows that by more than it gains.
+  const bool starts_early = may_start_early && (is_large || !merges);
   if (is_large) set_tiles(2 * kBox);
   encode_map(params.tokens, from->data, weights.inputs,
              {{{route.tokens, from->token_stride, kBox}, {projection.heads, from->head_stride}, {}}});
@@ -357,14 +367,19 @@ bool project_heads_on_hopper(const core::Projection& projection, const core::Lau
              {{{is_by_output ? weights.outputs : weights.inputs, row_stride, kBox},
                {projection.heads, weights.head_stride},
                {}}});
+  if (!merges) {
+    const core::Rows& out = projection.results.out;  // the call's own, with its tokens evenly spaced
+    encode_map(params.results, out.data, weights.outputs,
+               {{{route.tokens, out.token_stride, kBox}, {projection.heads, out.head_stride}, {}}});
+  }
   with_bool(projection.dtype == core::Dtype::kFloat16, [&](auto is_half) {
     with_bool(is_large, [&](auto large) {
       with_bool(is_by_output, [&](auto by_output) {
-        with_bool(projection.others.own_lse.data != nullptr, [&](auto merges) {
+        with_bool(merges, [&](auto merging) {
           using Element = std::conditional_t<decltype(is_half)::value, __half, __nv_bfloat16>;
           constexpr int kBoxes = decltype(large)::value ? 2 : 1;
           constexpr Major kMajor = decltype(by_output)::value ? Major::K : Major::MN;
-          launch_instance<Projector<Element, kBoxes, kMajor, decltype(merges)::value>>(params, launch, may_start_early);
+          launch_instance<Projector<Element, kBoxes, kMajor, decltype(merging)::value>>(params, launch, starts_early);
         });
       });
     });

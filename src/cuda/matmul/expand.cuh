@@ -11,9 +11,6 @@
 
 namespace latentia::gpu {
 
-template <class Element>
-using Pair = std::conditional_t<std::is_same_v<Element, __half>, __half2, __nv_bfloat162>;
-
 // Bytes 0 and 2 of a word, exactly.
 template <class Element>
 __device__ __forceinline__ Pair<Element> code_pair(std::uint32_t word) {

@@ -71,6 +71,15 @@ struct IntegerCodes {
     return affine(pair, kIsFp16 ? kCentre : 0);
   }
 
+  // What `values` wants in place of two adjacent int4 keys' pairs, which adjacent lanes give: their scales, and then
+  // their zeros.
+  __device__ __forceinline__ static std::uint32_t regrouped(std::uint32_t pair) {
+    const bool takes_zeros = lane_index() % 2 == 1;
+    const std::uint32_t both = __byte_perm(pair, __shfl_xor_sync(kAllLanes, pair, 1), takes_zeros ? 0x3276 : 0x5410);
+    if constexpr (kIsFp16) return both;
+    return word_of(pair_of<__nv_bfloat162>(both) * __float2bfloat162_rn(takes_zeros ? 1 / kValueShortfall : 1));
+  }
+
   __device__ __forceinline__ static uint4 values(const Run (&runs)[kOwnKeys], const std::uint32_t* pairs, int block) {
     const auto of_keys = [&](int key, int channel) {
       if constexpr (kBits == 8) {
@@ -81,14 +90,14 @@ struct IntegerCodes {
       } else {
         const int byte = core::int4_shift(2 * block + channel) / 8;
         const std::uint32_t nibbles = __byte_perm(runs[key], runs[key + 1], 0x4400 + 0x1111 * byte);
-        const Pair scales = pair_of<Pair>(__byte_perm(pairs[key], pairs[key + 1], 0x5410));
-        const Pair zeros = pair_of<Pair>(__byte_perm(pairs[key], pairs[key + 1], 0x7632));
+        const Two scales = pair_of<Two>(pairs[key]);
+        const Two zeros = pair_of<Two>(pairs[key + 1]);
         if constexpr (kIsFp16) {
           return word_of(__hfma2(fp16_of_nibbles(nibbles, block % 2), scales, zeros));
         } else {
-          const Pair gain = __float2bfloat162_rn(0x1p133 / kValueShortfall / (block % 2 == 0 ? 1 : 16));
-          const Pair codes = pair_of<Pair>(nibbles & nibble_mask(block % 2)) * gain;
-          return word_of(__hfma2(codes, scales, zeros * __float2bfloat162_rn(1 / kValueShortfall)));
+          const Two gain = __float2bfloat162_rn(0x1p133 / kValueShortfall / (block % 2 == 0 ? 1 : 16));
+          const Two codes = pair_of<Two>(nibbles & nibble_mask(block % 2)) * gain;
+          return word_of(__hfma2(codes, scales, zeros));
         }
       }
     };
@@ -96,12 +105,12 @@ struct IntegerCodes {
   }
 
  private:
-  using Pair = std::conditional_t<kIsFp16, __half2, __nv_bfloat162>;
+  using Two = Pair<Element>;
   static constexpr int kCentre = 1 << (kBits - 1);
 
   // For codes that are counted from `origin`.
   __device__ __forceinline__ static core::Affine affine(std::uint32_t pair, int origin) {
-    const float2 both = kIsFp16 ? __half22float2(pair_of<__half2>(pair)) : floats_of_bf16(pair);
+    const float2 both = floats_of<Element>(pair);
     return {both.x, origin == 0 ? both.y : fmaf(static_cast<float>(origin), both.x, both.y)};
   }
 

@@ -12,6 +12,11 @@ namespace latentia::gpu {
 
 inline constexpr std::uint32_t kFp16Units = 0x64006400;  // twice 1024, whose last bit is worth 1
 
+template <class Element>
+__device__ __forceinline__ Pair<Element> twice(float value) {
+  return pair_of<Pair<Element>>(pack_pair<Element>(value, value));
+}
+
 // The first two bytes of a word or the last two, each under the second byte of `high`.
 __device__ __forceinline__ std::uint32_t spread_bytes(std::uint32_t word, int side, std::uint32_t high = 0) {
   return __byte_perm(word, high, side == 0 ? 0x5150 : 0x5352);
@@ -22,8 +27,7 @@ __device__ __forceinline__ constexpr std::uint32_t nibble_mask(int side) { retur
 
 // From the bits of 1024 + code / step. This and the next two give the codes less `origin`.
 __device__ __forceinline__ __half2 fp16_of_raised(std::uint32_t bits, float step, int origin) {
-  const auto twice = [](float value) { return pair_of<__half2>(pack_pair<__half>(value, value)); };
-  return __hfma2(pair_of<__half2>(bits), twice(step), twice(-1024 * step - origin));
+  return __hfma2(pair_of<__half2>(bits), twice<__half>(step), twice<__half>(-1024 * step - origin));
 }
 
 __device__ __forceinline__ __half2 fp16_of_bytes(std::uint32_t word, int side, int origin = 0) {

@@ -31,7 +31,9 @@ struct Overlap {
 // These are fitted to divisions measured on an H100.
 constexpr Overlap kOnTwoStreams{.norm = 6, .memory_slowdown = 1.06F};
 constexpr Overlap kStreamed{.norm = 8, .memory_slowdown = 1.04F, .rest_slowdown = 1.1F};
-constexpr float kStepUs = 3;  // to launch a small kernel and see it through
+constexpr float kStepUs = 3;      // to launch a small kernel and see it through
+constexpr float kExpandedUs = 8;  // for the expanded path to start, and for the output projection to find its parts
+constexpr float kPartUs = 0.4F;
 constexpr float kExpandedAloneSlowdown = 1.12F;
 constexpr float kCachedKeyUs = 0.0215F;  // of a multiprocessor, for a latent key from L2 and a tile of rows
 constexpr float kTileUs = 1.8F;          // for a tile of expanded keys
@@ -108,8 +110,9 @@ class PathCosts {
   // Of the steps that nothing runs beside.
   float serial_us(int parts) const {
     const float merge_us = packs_ ? 2 * kStepUs + 2 * row_bytes(shape_.latent_dim) / bytes_per_us_ : 0;
-    const float parts_us = shape_.expanded > 0 ? 2 * row_bytes(parts * shape_.value_dim) / bytes_per_us_ : 0;
-    return projections_us(shape_, shape_.heads, target_) + merge_us + parts_us;
+    const float latency_us = is_gpu(target_) ? kExpandedUs + kPartUs * static_cast<float>(parts) : 0;
+    const float parts_us = latency_us + 2 * row_bytes(parts * shape_.value_dim) / bytes_per_us_;
+    return projections_us(shape_, shape_.heads, target_) + merge_us + (shape_.expanded > 0 ? parts_us : 0);
   }
 
   float in_turn_us(float first_us, float rest_us) const {

@@ -3,7 +3,6 @@
 
 #include "core/fp8.h"
 #include "core/integer_codes.h"
-#include "cuda/matmul/expand.cuh"
 #include "cuda/mla/mma/ring.cuh"
 #include "cuda/tile/fp8_decode.cuh"
 #include "cuda/tile/integer_decode.cuh"
@@ -28,11 +27,6 @@ struct Slice {
 template <class T>
 __device__ __forceinline__ T read(const std::byte* from) {
   return *reinterpret_cast<const T*>(from);
-}
-
-template <class Element>
-__device__ __forceinline__ Pair<Element> twice(float value) {
-  return pair_of<Pair<Element>>(pack_pair<Element>(value, value));
 }
 
 // Calls `convert` with a word and which of its halves to take, for each pair of 8-bit codes.
