@@ -12,10 +12,14 @@
 
 namespace latentia::gpu {
 
-template <class Codes, int kRows, int kQueryBytes>
+template <class Codes, class Config>
 struct CodedRows {
+  static constexpr int kRows = Config::kValue.rows;
+  static constexpr int kQueryBytes = Config::kValue.query_bytes;
+  static constexpr int kKeyBlocks = Config::kValue.tile_keys / 64;
+
   using Element = typename Codes::Element;  // of the weights
-  using CodeTile = KeyTile<64, 512 * Codes::kBits / 16, kRows, Codes::kBits>;
+  using CodeTile = KeyTile<Config::kValue.tile_keys, 512 * Codes::kBits / 16, kRows, Codes::kBits>;
   using Tile = std::conditional_t<Codes::kIsAffine, AffineTile<CodeTile>, CodeTile>;
   static constexpr int kBlocks = 4;
   using Sums = RowsOnNAdjacent<kRows, kBlocks>;
@@ -35,7 +39,7 @@ struct CodedRows {
   }
 
   static constexpr int kQuerySlabs = kValueWidth * kQueryBytes / kLineBytes;
-  using Base = TransposedScoreWarps<kRows, kQuerySlabs, kQueryBytes>;
+  using Base = TransposedScoreWarps<kRows, kQuerySlabs, kQueryBytes, kKeyBlocks>;
 
   struct RowMajorWarps : RowMajorScoreWarps<cute::float_e4m3_t, Tile> {
     using RowMajorWarps::RowMajorScoreWarps::RowMajorScoreWarps;
@@ -108,6 +112,7 @@ struct CodedRows {
           }
         }
       }
+      if constexpr (Codes::kBits == 4) regroup_pairs(tile);
       return true;
     }
 
@@ -118,6 +123,15 @@ struct CodedRows {
     static constexpr int kWordSteps = 8 / Codes::kBits;
 
     __device__ __forceinline__ Storage& storage() const { return static_cast<Storage&>(this->storage_); }
+
+    // Each score warp does this for its own keys, which spares every value warp doing it for all.
+    __device__ __forceinline__ static void regroup_pairs(Tile& tile) {
+      const bool has_key = lane_index() < 16 * kKeyBlocks;
+      std::uint32_t& own = tile.pairs[lane_index() / 16 % kKeyBlocks * 64 + warp_in_group() * 16 + lane_index() % 16];
+      const std::uint32_t regrouped = Codes::regrouped(own);
+      __syncwarp();
+      if (has_key) own = regrouped;
+    }
 
     __device__ __forceinline__ void multiply_codes(const Tile& tile, Scores& scores, auto queued, auto issued) {
       const SharedOperand latent = tile.latent_operand();
@@ -138,24 +152,27 @@ struct CodedRows {
     // A batch is decoded while the one before it is multiplied.
     __device__ __forceinline__ void multiply_decoded(Tile& tile, Scores& scores, auto queued, auto issued) {
       constexpr int kRunSteps = 2 * kWordSteps;
-      constexpr int kBatchSteps = kRows == 16 ? 4 : 2;
+      constexpr int kBatchSteps = kRows * kKeyBlocks == 16 ? 4 : 2;
       constexpr int kSteps = kRuns * kRunSteps;
       const SharedOperand queries(this->storage_.queries[0]);
-      uint4 runs[kRuns];
+      uint4 runs[kKeyBlocks][kRuns];
       const auto read_batch = [&](int first) {
 #pragma unroll
         for (int step = first; step < min(first + kBatchSteps, kSteps); ++step) {
-          if (step % kRunSteps == 0) runs[step / kRunSteps] = read_run(tile, step / kRunSteps);
+          if (step % kRunSteps != 0) continue;
+#pragma unroll
+          for (int block = 0; block < kKeyBlocks; ++block)
+            runs[block][step / kRunSteps] = read_run(tile, block, step / kRunSteps);
         }
       };
       read_batch(0);
 #pragma unroll
       for (int first = 0; first < kSteps; first += kBatchSteps) {
-        uint4 operands[kBatchSteps];
+        uint4 operands[kBatchSteps * kKeyBlocks];
 #pragma unroll
-        for (int i = 0; i < kBatchSteps; ++i) {
-          const int step = first + i;
-          const uint4& run = runs[step / kRunSteps];
+        for (int i = 0; i < kBatchSteps * kKeyBlocks; ++i) {
+          const int step = first + i / kKeyBlocks;
+          const uint4& run = runs[i % kKeyBlocks][step / kRunSteps];
           const bool is_low = step % kRunSteps < kWordSteps;
           operands[i] = Codes::keys(is_low ? run.x : run.z, is_low ? run.y : run.w, step % kWordSteps);
           // The compiler would otherwise finish it after the warpgroup's arrival, and ptxas then splits the batch.
@@ -164,20 +181,21 @@ struct CodedRows {
         read_batch(first + kBatchSteps);
         cute::warpgroup_arrive();
 #pragma unroll
-        for (int i = 0; i < kBatchSteps; ++i) {
-          Wgmma<__half, kRows>::multiply(scores.values, operands[i], queries.slab_step(first + i, sizeof(Slab<kRows>)),
-                                         first + i > 0);
+        for (int i = 0; i < kBatchSteps * kKeyBlocks; ++i) {
+          const int step = first + i / kKeyBlocks;
+          Wgmma<__half, kRows>::multiply(scores.values + i % kKeyBlocks * Scores::kPerBlock, operands[i],
+                                         queries.slab_step(step, sizeof(Slab<kRows>)), step > 0);
         }
         cute::warpgroup_commit_batch();
         if (first == 0) queued();
-        if (first + 2 * kBatchSteps == kSteps) issued();
+        if (first + (kKeyBlocks == 1 ? 2 : 1) * kBatchSteps == kSteps) issued();
         if (first + kBatchSteps < kSteps) cute::warpgroup_wait<1>();
       }
     }
 
-    // A run of each of the warp's 16 keys.
-    __device__ __forceinline__ static uint4 read_run(Tile& tile, int run) {
-      const int key = warp_in_group() * 16 + threadIdx.x % 16;
+    // A run of each of the warp's 16 keys in a block.
+    __device__ __forceinline__ static uint4 read_run(Tile& tile, int block, int run) {
+      const int key = block * 64 + warp_in_group() * 16 + threadIdx.x % 16;
       const int chunk = run % kSlabSteps * 2 + threadIdx.x / 16 % 2;
       return read_matrices(run < kLatentRuns ? tile.latent_chunk(key, run / kSlabSteps, chunk)
                                              : tile.rope.chunk(key, chunk));

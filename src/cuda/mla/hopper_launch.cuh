@@ -59,8 +59,8 @@ void launch_mla(const MlaParams& params, const core::Launch& launch) {
 template <int kRows>
 void launch_mla_coded(const MlaParams& params, const core::Launch& launch) {
   const auto launch_codes = [&]<class Codes, int kQueryBytes = 2>() {
-    using Config = RowsCoded<kRows, kQueryBytes>;
-    launch_instance<Config, PageFeed<Config>, CodedRows<Codes, kRows, kQueryBytes>>(params, launch);
+    using Config = std::conditional_t<kRows == 16 && Codes::kBits == 4, Rows16Int4, RowsCoded<kRows, kQueryBytes>>;
+    launch_instance<Config, PageFeed<Config>, CodedRows<Codes, Config>>(params, launch);
   };
   const core::PagedCache& cache = params.problem.cache;
   if (params.problem.q_is_e4m3) return launch_codes.template operator()<E4m3Codes, 1>();

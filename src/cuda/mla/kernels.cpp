@@ -1,4 +1,5 @@
 // The lists of MLA kernels, dense and sparse, and how each is launched.
+#include <algorithm>
 #include <array>
 #include <vector>
 
@@ -29,10 +30,10 @@ struct Dense {
   static bool is_plain(const Problem& problem) { return problem.cache.format == core::Format::kPlain; }
   static bool is_packed(const Problem& problem) { return core::is_packed_fp8(problem.cache.format); }
   static MlaConfig config(const Problem& problem) {
-    return is_plain(problem)    ? Config::kValue
-           : is_packed(problem) ? Fp8::kValue
-           : problem.q_is_e4m3  ? RowsCoded<kRows, 1>::kValue
-                                : RowsCoded<kRows, 2>::kValue;
+    if (is_plain(problem)) return Config::kValue;
+    if (is_packed(problem)) return Fp8::kValue;
+    if (kRows == 16 && problem.cache.format == core::Format::kInt4) return Rows16Int4::kValue;
+    return problem.q_is_e4m3 ? RowsCoded<kRows, 1>::kValue : RowsCoded<kRows, 2>::kValue;
   }
 
   static std::string refusal(const Problem& problem, const core::Device& device) {
@@ -45,8 +46,10 @@ struct Dense {
   // The two mainloops round differently, so an invariant call chooses between them by its head count alone.
   static bool suits_invariant(const Problem& problem) {
     if (is_packed(problem)) return kRows == invariant_rows(problem.heads);
-    return Config::kValue.has_few_rows() ==
-           (problem.heads <= Rows32::kValue.rows || core::has_integer_codes(problem.cache.format));
+    if (core::has_integer_codes(problem.cache.format)) {
+      return kRows == std::min(invariant_rows(problem.heads), kMostIntegerRows);
+    }
+    return Config::kValue.has_few_rows() == (problem.heads <= Rows32::kValue.rows);
   }
 
   static void launch(const Problem& problem, const core::Schedule& schedule, const Partials& partials,

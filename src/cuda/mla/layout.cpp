@@ -26,8 +26,13 @@ struct BlockTimes {
 };
 
 constexpr BlockTimes times_of(const MlaConfig& config) {
+  if (config.uses_mma_sync) {
+    if (config.rows == 16) return {.call_us = 4.6F, .unit_us = 1.5F, .tile_us = config.tile_keys == 64 ? 2.0F : 1.25F};
+    return {.call_us = 5.0F, .unit_us = 2.4F, .tile_us = 1.65F};
+  }
   if (config.keys == Stored::kUniform) {
     const bool decodes_keys = config.query_bytes == 2;
+    if (config.tile_keys == 128) return {.call_us = 4.6F, .unit_us = 1.5F, .tile_us = 2.3F};
     if (config.rows == 16) return {.call_us = 4.6F, .unit_us = 1.5F, .tile_us = decodes_keys ? 1.2F : 0.95F};
     if (config.rows == 32) return {.call_us = 5.0F, .unit_us = 2.4F, .tile_us = decodes_keys ? 1.5F : 1.15F};
     return {.call_us = 6.0F, .unit_us = 4.4F, .tile_us = decodes_keys ? 1.95F : 1.3F};

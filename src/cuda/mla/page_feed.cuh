@@ -1,4 +1,4 @@
-// Walks a team's tiles of paged keys ahead of the arithmetic. Each loading warp takes the same one or two groups of
+// Walks a team's tiles of paged keys ahead of the arithmetic. Each loading warp takes the same few groups of
 // every tile.
 //
 // Where these are the value warps, a load must take few instructions and registers. The lanes look up the pages of 32
@@ -134,9 +134,13 @@ class PageFeed {
   __device__ __forceinline__ bool load_boxes(Tile& tile, cutlass::arch::ClusterTransactionBarrier& loaded) const {
     constexpr bool kHasPairs = requires { tile.pairs; };
     KeyPlace boxes[kWarpGroups];
+    bool are_boxes = has_boxes();
 #pragma unroll
-    for (int i = 0; i < kWarpGroups; ++i) boxes[i] = place_in_lane(places_, lane_ + i);
-    if (!has_boxes() || !boxes[0].is_live() || !boxes[kWarpGroups - 1].is_live()) return false;
+    for (int i = 0; i < kWarpGroups; ++i) {
+      boxes[i] = place_in_lane(places_, lane_ + i);
+      are_boxes = are_boxes && boxes[i].is_live();
+    }
+    if (!are_boxes) return false;
     if (cute::elect_one_sync()) {
       loaded.expect_transaction(kWarpGroups * Tile::kBoxBytes);
       if constexpr (!kHasPairs) arrive_for_warp<Tile>(loaded);
@@ -149,7 +153,7 @@ class PageFeed {
     }
     if constexpr (kHasPairs) {
       __syncwarp();
-      const KeyPlace box = lane_index() < kGroupKeys ? boxes[0] : boxes[kWarpGroups - 1];
+      const KeyPlace box = place_in_lane(places_, lane_ + lane_index() % kWarpKeys / kGroupKeys);
       const KeyPlace place{box.page, box.row + lane_index() % kGroupKeys};
       tile.template load_pairs<kWarpKeys>(params_.problem.cache, place, warp_ * kWarpKeys);
       arrive_after_copies<Tile>(loaded);

@@ -29,6 +29,7 @@ struct MlaConfig {
   int query_bytes = 2;
   // Value warps that load do so while their product runs, into the stage before. It pays when a load is many copies.
   bool loads_during_product = false;
+  bool uses_mma_sync = false;
 
   constexpr bool has_few_rows() const { return rows < 64; }
   constexpr bool has_loaders() const { return registers.loader > 0; }
@@ -90,6 +91,12 @@ struct RowsCoded {
                                                                : Rows64Fp8::kValue.registers,
                                     .keys = Stored::kUniform,
                                     .query_bytes = kQueryBytes};
+};
+
+// int4 at 16 rows is limited by the score warps. Two blocks of keys share each of their steps, votes and hand-overs.
+struct Rows16Int4 {
+  static constexpr MlaConfig kValue{
+      .rows = 16, .tile_keys = 128, .stages = 4, .registers = {96, 104, 120, 56}, .keys = Stored::kUniform};
 };
 
 // A team is a row of the grid: its blocks take consecutive rows of a unit, and walk the same keys in step.

@@ -1,4 +1,4 @@
-// What the score warps share in the mainloops that have keys on wgmma's M side. Each warp has 16 of a tile's keys for
+// What the score warps share in the mainloops that have keys on wgmma's M side. Each warp has 16 of every 64 keys for
 // every row, so they vote once a tile on whether a row's peak has to rise, and meet to agree on it if so.
 #pragma once
 
@@ -21,10 +21,10 @@ __device__ __forceinline__ uint4 read_matrices(const uint4& row) {
   return words;
 }
 
-template <int kRows, int kLatentSlabs, int kQueryBytes = 2>
+template <int kRows, int kLatentSlabs, int kQueryBytes = 2, int kKeyBlocks = 1>
 class TransposedScoreWarps {
  public:
-  using Scores = RowsOnN<kRows, 1>;
+  using Scores = RowsOnN<kRows, kKeyBlocks>;
 
   struct Storage {
     Slab<kRows> queries[kLatentSlabs + 1];  // the rotary slab comes last
@@ -53,8 +53,8 @@ class TransposedScoreWarps {
 
   // Stores 16 rows by 16 keys of weights, as rows of keys.
   __device__ __forceinline__ static void store_weights(auto& tile, int index, const uint4& pairs) {
-    const int row = index * 16 + lane_index() / 16 * 8 + lane_index() % 8;
-    uint4& chunk = tile.weight_chunk(row, warp_in_group() * 2 + lane_index() / 8 % 2);
+    const int row = index * 16 % kRows + lane_index() / 16 * 8 + lane_index() % 8;
+    uint4& chunk = tile.weight_chunk(row, index * 16 / kRows * 8 + warp_in_group() * 2 + lane_index() / 8 % 2);
     cute::SM90_U16x8_STSM_T::copy(pairs.x, pairs.y, pairs.z, pairs.w, reinterpret_cast<cute::uint128_t&>(chunk));
   }
 

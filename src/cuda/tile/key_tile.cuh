@@ -155,7 +155,7 @@ __device__ __forceinline__ void load_rows(const core::PagedCache& cache, KeyPlac
   const unsigned live = __ballot_sync(kAllLanes, place.is_live()) >> lane / kSlabChunks;
   const bool has_rope = chunk * (kChunkValues * 16 / kValueBits) < cache.rope.width;
   await_room();
-#pragma unroll
+#pragma unroll 4
   for (int first = 0; first < kCount; first += kWarpSize / kSlabChunks) {
     const int key = first + lane / kSlabChunks;
     const bool is_live = live >> first & 1;

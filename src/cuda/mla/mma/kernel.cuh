@@ -127,7 +127,7 @@ class alignas(128) Block {
         with_decoder<Element, kKeys>(params.stored, stage_at(params, turn),
                                      [&](const auto& decoder) { products.score(decoder, keys, scores_); });
         ring_.announce_drained(turn);
-        sync_multipliers();
+        if constexpr (kIsa != Isa::kTuring) sync_multipliers();  // there the whole block has just met
 
         if (Softmax softmax(quad_states_); softmax.has_quad()) {
           softmax.weigh(rows, walk.tile, scores_, marks_[turn.slot()], scale_log2_, weights_);

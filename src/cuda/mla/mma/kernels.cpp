@@ -88,7 +88,7 @@ struct Variant {
     const TileShape shape = shape_of(problem);
     const int stages =
         kFamily.isa == Isa::kTuring ? 1 : shape.stages_in(kFamily.shared_bytes, cache_of(problem).format);
-    return {.rows = kRows, .tile_keys = shape.keys, .stages = stages};
+    return {.rows = kRows, .tile_keys = shape.keys, .stages = stages, .uses_mma_sync = true};
   }
 
   static std::string refusal(const Problem& problem, const Device& device) {
@@ -104,7 +104,7 @@ struct Variant {
                : "q_latent or out is bfloat16, which Turing's tensor cores lack; pass float16";
   }
 
-  // The times are the Hopper kernels', so they only rank the block sizes of one family. A family serves only what no
+  // The times are an H100's, so they only rank the block sizes of one family. A family serves only what no
   // better one on the device does.
   static float estimated_us(const Problem& problem, const Device& device) {
     constexpr float kDemotion = 1000;
