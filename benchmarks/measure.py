@@ -26,7 +26,7 @@ COMMANDS = {
     ],
     "h100_more": [
         "--no-peers --group dense_formats",
-        f"{_MORE} --group dense_more sparse_more attention_more without_sinks copies",
+        f"{_MORE} --group dense_more sparse_more dual_more attention_more without_sinks copies",
         *(f"{_MORE} --group mma_sync --kernel {kernel}" for kernel in _MMA_SYNC_KERNELS),
     ],
     "h100_batch_invariant": [

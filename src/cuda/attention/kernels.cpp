@@ -169,45 +169,71 @@ core::Range short_counts(Way way, const AttentionProblem& problem) {
   return {1, core::Packing::of(problem.group(), problem.batch_invariant ? invariant_rows : usual_rows).tokens + 1};
 }
 
+// The longest request is left out of the average. If that is still not short, there are more prefills.
+AttentionProblem short_part(AttentionProblem problem, core::Range counts) {
+  const int others = core::ceil_div(problem.tokens - problem.max_q_len, std::max(problem.batch - 1, 1));
+  problem.tokens = problem.batch * (counts.contains(others) ? others : 1);
+  return problem;
+}
+
+// The longest request stands for all the long ones.
+AttentionProblem long_part(AttentionProblem problem) {
+  problem.batch = std::max(problem.tokens / problem.max_q_len, 1);
+  problem.must_split = false;
+  return problem;
+}
+
 Way short_way(Way way, const AttentionProblem& problem, const core::Device& device) {
   if (way == Way::kMmaMixed || problem.batch_invariant) return Way::kMmaDecode;
-  // The longest request is left out of the average. If that is still not short, there are more prefills.
   const core::Range counts = short_counts(way, problem);
-  const int others = core::ceil_div(problem.tokens - problem.max_q_len, std::max(problem.batch - 1, 1));
-  AttentionProblem typical = problem;
-  typical.tokens = problem.batch * (counts.contains(others) ? others : 1);
-  return fastest(std::array{Way::kMmaDecode, Way::kMmaPrefill, Way::kDecode}, typical, device, counts);
+  return fastest(std::array{Way::kMmaDecode, Way::kMmaPrefill, Way::kDecode}, short_part(problem, counts), device,
+                 counts);
 }
 
 Way long_way(Way way, const AttentionProblem& problem, const core::Device& device) {
   if (way == Way::kMmaMixed) return Way::kMmaPrefill;
   if (problem.batch_invariant) return Way::kPrefill;
-  // The longest request stands for all the long ones.
-  AttentionProblem typical = problem;
-  typical.batch = std::max(problem.tokens / problem.max_q_len, 1);
-  typical.must_split = false;
-  return fastest(std::array{Way::kPrefill, Way::kWindow, Way::kSliding, Way::kChunk}, typical, device,
+  return fastest(std::array{Way::kPrefill, Way::kWindow, Way::kSliding, Way::kChunk}, long_part(problem), device,
                  kEveryQueryCount);
 }
 
+Way mixed_way(const core::Device& device) { return needs_hopper(device).empty() ? Way::kMixed : Way::kMmaMixed; }
+
+// Of decodes beside a prefill. One kernel for both spares a second start and merge, which is most of a small call.
+float time_of_parts(Way way, const AttentionProblem& problem, const core::Device& device) {
+  constexpr float kSecondKernelUs = 10;
+  const core::Range counts = short_counts(mixed_way(device), problem);
+  const AttentionProblem shorts = short_part(problem, counts);
+  const AttentionProblem longs = long_part(problem);
+  if (!is_mixed(way)) return time_of(way, shorts, device) + time_of(way, longs, device);
+  return time_of(short_way(way, problem, device), shorts, device, counts) +
+         time_of(long_way(way, problem, device), longs, device) + kSecondKernelUs;
+}
+
+// The host cannot see how a ragged batch's queries are spread. With few for its longest request, it is taken for
+// decodes beside a prefill.
+bool has_parts(const AttentionProblem& problem) {
+  return !short_counts(Way::kMixed, problem).contains(problem.max_q_len) &&
+         problem.tokens <= problem.batch * problem.max_q_len / 2;
+}
+
 bool suits(Way way, const AttentionProblem& problem, const core::Device& device) {
-  const Way mixed = needs_hopper(device).empty() ? Way::kMixed : Way::kMmaMixed;
+  const Way mixed = mixed_way(device);
   // The kernels round differently, so an invariant request's own queries must decide which one it gets.
   if (problem.batch_invariant) return way == (way_refusal(mixed, problem, device).empty() ? mixed : Way::kPrefill);
   // The host cannot see the lengths, and only equal shares are indifferent to how they are spread.
   if (short_counts(Way::kMixed, problem).contains(problem.max_q_len)) {
     return way == Way::kDecode || way == Way::kMmaDecode || way == Way::kMmaPrefill;
   }
-  // Nor can it see how a ragged batch's queries are spread. With few for its longest request, it is taken for decodes
-  // beside a prefill.
-  return problem.tokens <= problem.batch * problem.max_q_len / 2 ? way == mixed : !is_mixed(way);
+  return !is_mixed(way) || (way == mixed && has_parts(problem));
 }
 
 template <Way kWay, SinkMode kMode>
 float estimated_us(const AttentionProblem& problem, const core::Device& device) {
   constexpr float kLastResortUs = 1e30F;
   const float sink_cost = 0.01F * static_cast<float>(has_sink_tokens(kMode) + has_sink_logits(kMode));
-  return (suits(kWay, problem, device) ? time_of(kWay, problem, device) : kLastResortUs) * (1 + sink_cost);
+  if (!suits(kWay, problem, device)) return kLastResortUs * (1 + sink_cost);
+  return (has_parts(problem) ? time_of_parts(kWay, problem, device) : time_of(kWay, problem, device)) * (1 + sink_cost);
 }
 
 SplitMerge merge_of(const auto& params, int team_blocks) {

@@ -68,7 +68,7 @@ bool AttentionPlan::is_worth_splitting() const {
 
 // What a job costs beyond its tiles: the first tile's maximum, the masks and the results.
 float AttentionPlan::overhead_us() const {
-  if (family_ == Family::kDecode) return 1.5F;
+  if (family_ == Family::kDecode) return 1.5F + static_cast<float>(packing_.tokens * packing_.heads.value()) / 128;
   return family_ == Family::kWindow ? 1.4F : 2.8F;
 }
 
@@ -89,8 +89,8 @@ bool AttentionPlan::is_copied() const {
 // Of key_us(). A lone warpgroup hides nothing, and copied keys wait for the loading warps. Teams that share out the
 // keys do not read the same ones at the same time, as the blocks of a queue do.
 float AttentionPlan::slowdown() const {
-  if (is_copied()) return splits_keys(family_) ? 4.2F : 2.7F;
-  if (has_rare_options(problem_)) return family_ == Family::kDecode ? 3.4F : 2.2F;
+  if (is_copied()) return splits_keys(family_) ? 3.2F : 1.8F;
+  if (has_rare_options(problem_)) return family_ == Family::kDecode ? 2.2F : 1.6F;
   return splits_keys(family_) ? 1.35F : 1;
 }
 

@@ -8,6 +8,7 @@
 #include "cuda/attention/traits.cuh"
 #include "cuda/tile/fp8_decode.cuh"
 #include "cuda/tile/key_tile.cuh"
+#include "cuda/tile/pending_index.cuh"
 
 namespace latentia::gpu {
 
@@ -121,38 +122,69 @@ class TileLoader {
     return ProblemView<Traits>{params_}.visible_to_any(sequence, {0, sequence.queries});
   }
 
-  // Null for a key that is not live.
-  __device__ __forceinline__ const void* address_of(int box, int row) const {
-    const core::Range keys = keys_of(box);
-    if (keys.empty() || !live_keys().contains(keys.begin + row)) return nullptr;
-    const core::KvCache& cache = params_.problem.cache;
-    const KeyPlace place = params_.problem.place(job_.request_index, keys.begin + row);
-    if (!cache.has_page(place.page)) return &kNanRow;
-    return (kIsValues ? cache.values : cache.keys).at(place, job_.kv_head);
+  struct Lookup {
+    int key;  // negative if it is not live
+    PendingIndex page;
+  };
+
+  // Lane i takes key i of the first of `boxes` and the box after it.
+  __device__ __forceinline__ Lookup look_up(unsigned boxes) const {
+    const core::AttentionProblem& problem = params_.problem;
+    const unsigned lane = late_thread_index() % kWarpSize;
+    const core::Range keys = keys_of(__ffs(boxes) - 1 + lane / kBoxKeys);
+    const int own = keys.begin + lane % kBoxKeys;
+    const bool is_live = boxes != 0 && !keys.empty() && live_keys().contains(own);
+    const core::PageTable& table = problem.page_table;
+    const std::int64_t entry = job_.request_index * table.entries_per_request + problem.page_size.quotient(own);
+    return {is_live ? own : -1, PendingIndex(table.pages, entry, is_live && table.pages)};
   }
 
+  // Null for a key that is not live.
+  __device__ __forceinline__ const void* address_of(const Lookup& lookup) const {
+    const core::AttentionProblem& problem = params_.problem;
+    if (lookup.key < 0) return nullptr;
+    const core::Indices& pages = problem.page_table.pages;
+    const KeyPlace place = pages ? KeyPlace{lookup.page.get(pages), problem.page_size.remainder(lookup.key)}
+                                 : problem.place(job_.request_index, lookup.key);
+    if (!problem.cache.has_page(place.page)) return &kNanRow;
+    return (kIsValues ? problem.cache.values : problem.cache.keys).at(place, job_.kv_head);
+  }
+
+  // Two boxes are copied while the pages of the next two are on their way.
   __device__ __forceinline__ void copy_boxes(Tile& tile, unsigned boxes) const {
+    if (boxes == 0) return;
+    Lookup next = look_up(boxes);
+#pragma unroll 1
+    do {
+      const void* addresses = address_of(next);
+      const int first = __ffs(boxes) - 1;
+      const int count = 1 + (boxes >> (first + 1) & 1);
+      boxes &= ~(3U << first);
+      next = look_up(boxes);
+#pragma unroll 1
+      for (int i = 0; i < count; ++i) copy_box(tile, first + i, addresses, i * kBoxKeys);
+    } while (boxes != 0);
+  }
+
+  // The lanes from `first_lane` on have the addresses of its rows.
+  __device__ __forceinline__ void copy_box(Tile& tile, int box, const void* addresses, int first_lane) const {
     const core::KvCache& cache = params_.problem.cache;
     const unsigned lane = late_thread_index() % kWarpSize;
     const int first_chunk = lane % kSlabChunks;
     const int chunks_left = (kIsValues ? cache.values : cache.keys).width / kChunkValues - first_chunk;
-#pragma unroll 1
-    for (; boxes != 0; boxes &= boxes - 1) {
-      const int box = __ffs(boxes) - 1;
-      const void* addresses = address_of(box, lane % kBoxKeys);
-#pragma unroll 1
-      for (int row = lane / kSlabChunks; row < kBoxKeys; row += kRowsAtOnce) {
-        const void* from = pointer_in_lane(addresses, row);
 #pragma unroll
-        for (int slab = 0; slab < kSlabs; ++slab) {
-          uint4& to = tile[slab].chunk(box * kBoxKeys + row, first_chunk);
-          const int chunk = slab * kSlabChunks + first_chunk;
-          const bool is_live = from != nullptr && slab * kSlabChunks < chunks_left;
-          if (is_fp8()) {
-            cutlass::arch::cp_async_zfill<sizeof(uint2)>(&to, static_cast<const uint2*>(from) + chunk, is_live);
-          } else {
-            copy_chunk_async(to, static_cast<const uint4*>(from) + chunk, is_live);
-          }
+    for (int first_row = 0; first_row < kBoxKeys; first_row += kRowsAtOnce) {
+      const unsigned row = first_row + lane / kSlabChunks;
+      const void* from = pointer_in_lane(addresses, first_lane + row);
+#pragma unroll
+      for (int slab = 0; slab < kSlabs; ++slab) {
+        uint4& to = reinterpret_cast<Slab<kBoxKeys>*>(&tile[slab])[box].chunk(row, first_chunk);
+        const int chunk = slab * kSlabChunks + first_chunk;
+        const bool is_live = from != nullptr && slab * kSlabChunks < chunks_left;
+        if (is_fp8()) {
+          cutlass::arch::cp_async_zfill<sizeof(uint2)>(&to, static_cast<const uint2*>(from) + chunk, is_live);
+        } else {
+          copy_chunk_async(to, static_cast<const uint4*>(from) + chunk, is_live);
         }
       }
     }

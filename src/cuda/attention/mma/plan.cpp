@@ -16,7 +16,10 @@ using core::ceil_div;
 
 // Times are an H100's.
 constexpr float kLaunchUs = 1.4F;
-constexpr float kJobUs = 0.9F;  // beyond its steps: its queries, and joining and storing its results
+constexpr float kJobUs = 0.9F;            // beyond its steps: its queries, and joining and storing its results
+constexpr float kRowUs = 0.125F;          // what a job adds to that for each row past the first eight
+constexpr float kUnitsUs = 1;             // to lay out requests of several units
+constexpr float kRereadSlowdown = 1.25F;  // when each of those units loads the keys for itself
 constexpr float kMergeUs = 2.4F;
 // Up to this long, a call's time is latency, and the next kernel had better start beside it.
 constexpr float kShortCallUs = 8;
@@ -146,7 +149,9 @@ float Plan::work_us(Division division) const {
   const auto tiles = static_cast<float>(ceil_div(keys, tile_keys(division)));
   const float jobs = std::ceil(typical_units() / teams);
   const float own_tiles = is_worth_splitting(division) ? std::ceil(typical_units() * tiles / teams) : jobs * tiles;
-  return waves * (jobs * kJobUs + own_tiles * tile_us(division));
+  const int rows = std::min(typical_queries(), packing_.tokens) * packing_.heads.value();
+  const float job_us = kJobUs + (shares_keys_ ? 0.5F : 1) * kRowUs * static_cast<float>(std::max(rows - kRows / 2, 0));
+  return waves * (jobs * job_us + own_tiles * tile_us(division));
 }
 
 // Each of a request's few-row units reads its keys again, from L2 if they all fit. So does each pack of a KV head, but
@@ -164,8 +169,9 @@ float Plan::estimated_us(Division division) const {
   // Narrow rows arrive faster when a block reads those of neighbouring heads together.
   const bool is_scattered = division.ways_log2 > 0 && config_.widths == kWidths[0];
   const float memory = memory_us() * (is_scattered ? 1.02F : 1);
-  const float work = work_us(division);
-  const float own_us = kLaunchUs + overlapped_us(memory, work);
+  const bool has_long_requests = units_per_request() > 1;
+  const float work = work_us(division) * (has_long_requests && !shares_keys_ ? kRereadSlowdown : 1);
+  const float own_us = kLaunchUs + (has_long_requests ? kUnitsUs : 0) + overlapped_us(memory, work);
   if (!is_worth_splitting(division)) return own_us;
   return own_us + kMergeUs +
          kPartialByteUs * static_cast<float>(teams(division)) * static_cast<float>(partials(nullptr).slot_bytes);
