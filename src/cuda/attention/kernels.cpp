@@ -205,9 +205,16 @@ float time_of_parts(Way way, const AttentionProblem& problem, const core::Device
   const core::Range counts = short_counts(mixed_way(device), problem);
   const AttentionProblem shorts = short_part(problem, counts);
   const AttentionProblem longs = long_part(problem);
-  if (!is_mixed(way)) return time_of(way, shorts, device) + time_of(way, longs, device);
-  return time_of(short_way(way, problem, device), shorts, device, counts) +
-         time_of(long_way(way, problem, device), longs, device) + kSecondKernelUs;
+  if (is_mixed(way)) {
+    return time_of(short_way(way, problem, device), shorts, device, counts) +
+           time_of(long_way(way, problem, device), longs, device) + kSecondKernelUs;
+  }
+  // Where keys are not split, one decode may be far longer than the others, and be left to run alone.
+  AttentionProblem lone = problem;
+  lone.batch = lone.tokens = 1;
+  const bool may_split = is_mma(way) || splits_keys(family_of(way, problem));
+  const float straggler_us = may_split ? 0 : time_of(way, lone, device) - time_of(Way::kDecode, lone, device);
+  return time_of(way, shorts, device) + time_of(way, longs, device) + std::max(straggler_us, 0.0F);
 }
 
 // The host cannot see how a ragged batch's queries are spread. With few for its longest request, it is taken for

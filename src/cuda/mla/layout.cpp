@@ -126,7 +126,7 @@ bool is_worth_cutting(const MlaConfig& config, const Workload& work) {
   return static_cast<float>(ceil_div(work.most_keys, config.tile_keys) - 1) * times_of(config).tile_us > kMergeUs;
 }
 
-// The few-row kernels have the same leaves, so that they give the same bits.
+// The few-row kernels have the same leaves, so that they give the same bits if their tiles are alike.
 int max_leaves_log2(const MlaConfig& config) { return config.has_few_rows() ? kMaxPartsLog2 : 5; }
 
 core::Schedule schedule_of(const MlaConfig& config, const Workload& work, const core::Device& device, int team_blocks) {
@@ -144,7 +144,7 @@ core::Schedule schedule_of(const MlaConfig& config, const Workload& work, const 
           .units = units,
           .unit_rows = unit_rows,
           .teams = static_cast<int>(std::min<std::int64_t>(teams, std::int64_t{units} * most_tiles)),
-          .unit_cost = static_cast<int>(times.unit_us / times.tile_us),
+          .unit_cost = std::max(static_cast<int>(times.unit_us / times.tile_us), 1),
           .max_cost = INT32_MAX / units,
           .partial_cost = partial_us(work.typical_rows, unit_rows) / times.tile_us,
           .slack = std::clamp(demand / 1.5F, 1.0F, 1.35F),

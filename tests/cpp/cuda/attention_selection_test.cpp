@@ -71,6 +71,17 @@ TEST(AttentionSelection, GivesEveryCallAKernelOfItsGpuOrAReason) {
   }
 }
 
+TEST(AttentionSelection, SplitsDecodesBesideAPrefillUnlessAllAreShort) {
+  const core::Device hopper = described(90, 132, 227, "sm80").device;
+  const auto chosen = [&](Batch batch) {
+    return choice(problem_of(batch, {128, 128}, Dtype::kBfloat16, false), hopper);
+  };
+  for (const Batch batch : {Batch{16, 2048, 2063, 65536}, {33, 1024, 1056, 32768}, {64, 512, 575, 16384}}) {
+    EXPECT_FALSE(chosen(batch).starts_with("sm90_prefill")) << batch.requests;
+  }
+  EXPECT_EQ(chosen({4, 60, 63, 256}).find("mixed"), std::string::npos);
+}
+
 void expect_passes_to_fit_and_cover_the_values(const AttentionProblem& problem, const core::Device& device,
                                                bool shares_keys) {
   const Plan plan(problem, device, {1, problem.max_q_len + 1}, shares_keys);
