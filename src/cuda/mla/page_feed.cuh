@@ -134,13 +134,13 @@ class PageFeed {
   __device__ __forceinline__ bool load_boxes(Tile& tile, cutlass::arch::ClusterTransactionBarrier& loaded) const {
     constexpr bool kHasPairs = requires { tile.pairs; };
     KeyPlace boxes[kWarpGroups];
-    bool are_boxes = has_boxes();
 #pragma unroll
-    for (int i = 0; i < kWarpGroups; ++i) {
-      boxes[i] = place_in_lane(places_, lane_ + i);
-      are_boxes = are_boxes && boxes[i].is_live();
+    for (int i = 0; i < kWarpGroups; ++i) boxes[i] = place_in_lane(places_, lane_ + i);
+    if (!has_boxes() || !boxes[0].is_live() || !boxes[kWarpGroups - 1].is_live()) return false;
+#pragma unroll
+    for (int i = 1; i < kWarpGroups - 1; ++i) {
+      if (!boxes[i].is_live()) return false;
     }
-    if (!are_boxes) return false;
     if (cute::elect_one_sync()) {
       loaded.expect_transaction(kWarpGroups * Tile::kBoxBytes);
       if constexpr (!kHasPairs) arrive_for_warp<Tile>(loaded);
