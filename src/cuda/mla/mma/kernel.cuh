@@ -8,9 +8,9 @@
 //
 //   wait for `loaded`, which the loaders complete with the tile and its marks
 //   decode the keys, store their parts of the scores, and arrive on `drained`, at which the loaders wait for the stage
-//   --- sync_multipliers
+//   --- await_scores
 //   add up the parts, and store the weights and the rows' states
-//   --- sync_multipliers
+//   --- await_weights
 //   add the weighted values
 //
 // The first loader lists the block's segments, 32 at a time, between two sync_roles.
@@ -127,14 +127,14 @@ class alignas(128) Block {
         with_decoder<Element, kKeys>(params.stored, stage_at(params, turn),
                                      [&](const auto& decoder) { products.score(decoder, keys, scores_); });
         ring_.announce_drained(turn);
-        if constexpr (kIsa != Isa::kTuring) sync_multipliers();  // there the whole block has just met
+        ring_.await_scores();
 
         if (Softmax softmax(quad_states_); softmax.has_quad()) {
           softmax.weigh(rows, walk.tile, scores_, marks_[turn.slot()], scale_log2_, weights_);
           if (walk.is_last_tile()) softmax.announce(states_);
         }
         __syncwarp();
-        sync_multipliers();
+        ring_.await_weights();
 
         Mainloop::add_values(weights_, keys, output.sums);
       }

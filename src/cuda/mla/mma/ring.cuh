@@ -55,6 +55,9 @@ class Ring {
   __device__ __forceinline__ void await_loaded(Turn turn) { await(loaded_[turn.stage()], turn.phase()); }
   __device__ __forceinline__ void announce_drained(Turn turn) { cuda::ptx::mbarrier_arrive(&drained_[turn.stage()]); }
 
+  __device__ __forceinline__ static void await_scores() { sync_multipliers(); }
+  __device__ __forceinline__ static void await_weights() { sync_multipliers(); }
+
   // A loader arrives twice: for its copies, and for its stores. synccheck miscounts an arrival that adds itself.
   __device__ __forceinline__ void announce_loaded(Turn turn) {
     cuda::ptx::cp_async_mbarrier_arrive_noinc(&loaded_[turn.stage()]);
@@ -83,9 +86,14 @@ class Ring<Isa::kTuring> {
   __device__ __forceinline__ static void await_loaded(Turn /*turn*/) { sync_roles<Meeting::kLoaded>(); }
   __device__ __forceinline__ static void announce_drained(Turn /*turn*/) { sync_roles<Meeting::kDrained>(); }
 
+  __device__ __forceinline__ static void await_scores() {}  // the whole block has just met
+  // The loaders come too. With a barrier of the multipliers alone, racecheck loses the order that the others give.
+  __device__ __forceinline__ static void await_weights() { asm volatile("barrier.sync 0;" ::: "memory"); }
+
   __device__ __forceinline__ static void announce_loaded(Turn turn) {
     await_loaded(turn);
     announce_drained(turn);
+    await_weights();
   }
 
   __device__ __forceinline__ static void finish_loading() {}
