@@ -110,6 +110,7 @@ class Runs:
     epyc: Outcomes
     xeon: Outcomes
     h100_divisions: list[Division] = dataclasses.field(default_factory=list)
+    h100_live: Outcomes = dataclasses.field(default_factory=list)
 
     @classmethod
     def read(cls) -> Self:
@@ -117,6 +118,5 @@ class Runs:
             return [outcome for name in names for outcome in read_outcomes(RESULTS / f"{name}.jsonl")]
 
         invariant, drawn, epyc, xeon = map(files, ("h100_batch_invariant", "h100_drawn", "epyc", "xeon"))
-        return cls(
-            files("h100_listed", "h100_more", "h100_q8"), invariant, drawn, epyc, xeon, read_divisions(DIVISIONS)
-        )
+        h100 = files("h100_listed", "h100_more", "h100_q8")
+        return cls(h100, invariant, drawn, epyc, xeon, read_divisions(DIVISIONS), files("h100_live"))

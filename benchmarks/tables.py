@@ -1,6 +1,7 @@
 """Markdown tables. A page asks for one with `<!-- table: KIND GROUP ... -->`, and it follows that line."""
 
 import dataclasses
+import math
 import re
 import statistics
 from collections import defaultdict
@@ -20,7 +21,7 @@ NOT_MEASURED = "| Not measured |\n| --- |\n"
 
 _MARKED_TABLE = re.compile(r"^(<!-- table: (.*) -->\n)(?:\|.*\n)*", re.MULTILINE)
 _VARIANTS = {"fp32": "fp32 x", "int8": "int8"}
-_TEXT_COLUMNS = ("Case", "Group", "Kernel", "Call", "Operator", "Furthest case", "Failure")
+_TEXT_COLUMNS = ("Case", "Group", "Kernel", "Call", "Operator", "Furthest case", "Losses", "Failure")
 
 
 def _markdown(rows: list[Row]) -> str:
@@ -136,6 +137,21 @@ def _h100_means(runs: Runs) -> Iterator[Row]:
         }
 
 
+def _live_means(runs: Runs) -> Iterator[Row]:
+    """The best of the peers that ran beside Latentia, against it and against the best recorded one."""
+    for group, outcomes in in_groups([outcome for outcome in runs.h100_live if outcome[1].live_us], *TITLES).items():
+        best = [(case, result.us or math.nan, min((result.live_us or {}).values())) for case, result in outcomes]
+        ratios = [live_us / us for _, us, live_us in best]
+        drifts = [live_us / min(case.recorded_us.values()) for case, _, live_us in best]
+        yield {
+            "Group": TITLES[group],
+            "Cases": str(len(best)),
+            "Ratio": f"{statistics.geometric_mean(ratios):.2f} ({min(ratios):.2f})",
+            "Live time over recorded": f"{min(drifts):.2f} to {max(drifts):.2f}",
+            "Losses": ", ".join(label(case) for case, us, live_us in best if round(live_us / us, 2) < 1),
+        }
+
+
 def _q8_means(runs: Runs) -> Iterator[Row]:
     for group, outcomes in in_groups([outcome for outcome in runs.h100 if outcome[1].variants], *TITLES).items():
         means = {header: _mean(outcomes, partial(_variant_us, name=name)) for name, header in _VARIANTS.items()}
@@ -198,6 +214,7 @@ def _divisions(runs: Runs) -> Iterator[Row]:
 _KINDS: dict[str, Callable[..., Iterator[Row]]] = {
     "h100": _h100_cases,
     "h100_means": _h100_means,
+    "live_means": _live_means,
     "q8_means": _q8_means,
     "copies": _copies,
     "sink_costs": _sink_costs,

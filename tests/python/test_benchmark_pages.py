@@ -53,6 +53,15 @@ def test_a_case_is_joined_with_its_other_runs_and_a_loss_is_marked():
     }
 
 
+def test_live_means_take_only_the_peers_that_ran():
+    live = [
+        outcome(MLA | {"batch": 1}, 10, {"fa3": 40, "flashmla": 20}, live_us={"fa3": 30}),
+        outcome(MLA | {"batch": 2}, 10, {"flashmla": 10}, live_us={"flashmla": 7.5, "fa3": 9}),
+    ]
+    _, _, row, *_ = rows(f"<!-- table: live_means -->\n\n{BOTH}", dataclasses.replace(RUNS, h100_live=live))
+    assert row == ["Dense MLA, small", "2", "1.50 (0.75)", "0.75 to 1.50", "16h 1q 2x64"]
+
+
 def test_means_are_of_attention_and_q8_apart_and_together():
     means = {name: cells for name, *cells in rows(f"<!-- table: h100_means -->\n\n{BOTH}")}
     assert means["**All attention**"] == ["2", "1.00 (0.25)"]
